@@ -3,8 +3,9 @@
 Sizes: N samples in a split, B in a batch, L text tokens, P patches in a batch, p pixels on a patch's side.
 """
 
-import os
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -12,14 +13,58 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from support.answers import assign_labels, normalize_votes
-from support.checksums import compute_question_checksum
+from support.answers import Votes, find_majority_answers, normalize_votes
+from support.dataset_layouts import Annotations, read_annotations, resolve_image_path
 from support.distributed import get_device, shard_for_inference
-from support.errors import MissingDataError, UserError
+from support.errors import UserError
 from support.loader import ImageCache, get_default_worker_count, map_in_threads
 from support.processor import Processor
 from support.progress import show_progress
-from support.readers import Annotations, Record, read_annotations, resolve_image_path
+from support.records import Record
+
+# The fixed subsets: random, yet the same for every method and seed --------------------------------
+
+
+def permute_indices(size: int) -> list[int]:
+    return np.random.RandomState(0).permutation(size).tolist()
+
+
+def select_subset(size: int, limit: int | None, excluded_indices: Collection[int] = ()) -> list[int]:
+    """Return `limit` of `size` indices."""
+    indices = [index for index in permute_indices(size) if index not in excluded_indices]
+    return sorted(indices[:limit])
+
+
+def select_held_out(groups: Sequence[Hashable], minimum_count: int) -> list[int]:
+    """Return the indices of whole groups, until there are `minimum_count`. `groups` has each index's group."""
+    indices_by_group = defaultdict(list)
+    for index in reversed(permute_indices(len(groups))):
+        indices_by_group[groups[index]].append(index)
+    held_out_indices: list[int] = []
+    for indices in indices_by_group.values():
+        if len(held_out_indices) < minimum_count:
+            held_out_indices += indices
+    return held_out_indices
+
+
+def select_records(
+    annotations: Annotations, name: str, limit: int | None, validation_size: int = 0, by_image: bool = True
+) -> list[Record]:
+    """Return the records of the split `name`. "validation" has `validation_size`, on images that "train" omits."""
+    records = annotations.records
+    groups = [record.image for record in records] if by_image else range(len(records))
+    held_out_indices = select_held_out(groups, validation_size) if validation_size else []
+    if len(held_out_indices) == len(records):
+        raise UserError(
+            f"--validation-size {validation_size} holds out the images of all {len(records)} questions "
+            f"of {annotations.path}: lower it"
+        )
+    if name == "validation":
+        indices = sorted(held_out_indices[:validation_size])
+    else:
+        indices = select_subset(len(records), limit, set(held_out_indices))
+    return [records[index] for index in indices]
+
 
 # Records → a split --------------------------------------------------------------------------------
 
@@ -28,50 +73,34 @@ class Split(NamedTuple):
     domain: str
     name: str  # "train", "validation" or "test"
     records: list[Record]
+    votes: list[Votes]  # of each record, normalized
     path_by_image: dict[str, str]  # for each distinct `record.image`, in order of first use
+    available_count: int  # the questions in the annotation file
 
 
-def select_subset(size: int, limit: int | None, held_out_count: int = 0) -> list[int]:
-    """Return `limit` of `size` indices: random, yet the same for every method and seed.
-
-    They are the start of one fixed permutation. Its last `held_out_count` indices are never selected.
-    """
-    permutation = np.random.RandomState(0).permutation(size)
-    return sorted(permutation[: size - held_out_count][:limit].tolist())
-
-
-def select_records(annotations: Annotations, name: str, limit: int | None, validation_size: int = 0) -> list[Record]:
-    """Return the records of the split `name`. "validation" is the `validation_size` records that "train" omits."""
-    size = len(annotations.records)
-    if validation_size >= size:
-        raise UserError(f"--validation-size {validation_size} must be below the {size} questions of {annotations.path}")
-    if name == "validation":
-        indices = sorted(set(range(size)) - set(select_subset(size, None, validation_size)))
-    else:
-        indices = select_subset(size, limit, validation_size)
-    return [annotations.records[index] for index in indices]
+def build_split(directory: Path, annotations: Annotations, name: str, records: list[Record]) -> Split:
+    """Normalize the votes of `records`, a subset of `annotations`, and locate their images."""
+    votes = [normalize_votes(record.votes, keep_empty=annotations.has_ten_annotators) for record in records]
+    images = dict.fromkeys(record.image for record in records)
+    path_by_image = {image: resolve_image_path(directory, annotations, image) for image in images}
+    return Split(directory.name, name, records, votes, path_by_image, len(annotations.records))
 
 
 def read_split(directory: Path, name: str, limit: int | None = None) -> Split:
     """Read the "train" or "test" split of the domain in `directory`."""
-    return build_split(directory, read_annotations(directory, name), name, limit)
+    annotations = read_annotations(directory, name)
+    return build_split(directory, annotations, name, select_records(annotations, name, limit))
 
 
-def build_split(
-    directory: Path, annotations: Annotations, name: str, limit: int | None, validation_size: int = 0
-) -> Split:
-    """Select the split's subset of `annotations` and locate its images."""
-    records = select_records(annotations, name, limit, validation_size)
-    path_by_image = {}
-    missing_paths = []
-    for image in dict.fromkeys(record.image for record in records):
-        if path := resolve_image_path(directory, annotations, image):
-            path_by_image[image] = path
-        else:
-            missing_paths.append(os.path.join(directory, annotations.image_directories[0], image))
-    if missing_paths:
-        raise MissingDataError(f"{len(missing_paths)} missing image(s), such as {', '.join(missing_paths[:3])}")
-    return Split(directory.name, name, records, path_by_image)
+def assign_labels(question_votes: Sequence[Votes]) -> tuple[list[str], Tensor]:
+    """Eq. 2's label is a question's most voted answer, or the first listed of a tie.
+
+    Returns the sorted answers that are some question's label, and each question's index into them (N,).
+    """
+    majority_by_votes = {votes: find_majority_answers(votes)[0] for votes in set(question_votes)}
+    answers = sorted(set(majority_by_votes.values()))
+    label_by_answer = {answer: label for label, answer in enumerate(answers)}
+    return answers, torch.tensor([label_by_answer[majority_by_votes[votes]] for votes in question_votes])
 
 
 # Samples → batches --------------------------------------------------------------------------------
@@ -108,32 +137,20 @@ def collate_batch(sample_indices: Tensor, token_ids: Tensor, text_lengths: Tenso
     return Batch(sample_indices, token_ids, text_lengths, patches, grid_sizes, *host_values)
 
 
+@dataclass(eq=False)
 class Samples:
     """One split of one domain, tokenized. Images are decoded when a batch needs them, and cached."""
 
-    def __init__(
-        self, split: Split, processor: Processor, worker_count: int | None = None, cache_bytes: int = 0
-    ) -> None:
-        self.domain = split.domain
-        self.worker_count = get_default_worker_count() if worker_count is None else worker_count
-        self.image_cache = ImageCache(processor.load_patches, cache_bytes)
-
-        index_by_image = {image: index for index, image in enumerate(split.path_by_image)}
-        self.image_paths = list(split.path_by_image.values())
-        self.image_indices = torch.tensor([index_by_image[record.image] for record in split.records])  # (N,)
-        questions = [record.question for record in split.records]
-        self.token_ids, self.text_lengths = processor.tokenize_questions(questions)  # (N, 40) and (N,)
-
-        written_votes = [record.votes for record in split.records]
-        normalized_votes = {votes: normalize_votes(votes) for votes in set(written_votes)}
-        self.votes = [normalized_votes[votes] for votes in written_votes]  # what evaluation scores against
-        self.answers, labels = assign_labels(self.votes)  # one head output for each of `answers`
-        self.labels = torch.tensor(labels)  # (N,) Eq. 2's target: the most voted answer
-
-        is_training = split.name == "train"
-        self.checksum = compute_question_checksum(
-            list(index_by_image), self.image_indices, self.token_ids, written_votes, is_training
-        )
+    domain: str
+    image_paths: list[str]
+    image_indices: Tensor  # (N,) into image_paths
+    token_ids: Tensor  # (N, 40)
+    text_lengths: Tensor  # (N,) before truncation
+    votes: list[Votes]  # what evaluation scores against
+    answers: list[str]  # one head output for each
+    labels: Tensor  # (N,) into answers
+    image_cache: ImageCache
+    worker_count: int
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -161,3 +178,21 @@ class Samples:
         image_order = self.image_indices[sample_indices].argsort(stable=True)
         batch_indices = shard_for_inference(sample_indices[image_order], batch_size)
         return show_progress(self.iterate_batches(batch_indices), f"{self.domain} {description}", len(batch_indices))
+
+
+def build_samples(split: Split, processor: Processor, worker_count: int | None = None, cache_bytes: int = 0) -> Samples:
+    index_by_image = {image: index for index, image in enumerate(split.path_by_image)}
+    token_ids, text_lengths = processor.tokenize_questions([record.question for record in split.records])
+    answers, labels = assign_labels(split.votes)
+    return Samples(
+        domain=split.domain,
+        image_paths=list(split.path_by_image.values()),
+        image_indices=torch.tensor([index_by_image[record.image] for record in split.records]),
+        token_ids=token_ids,
+        text_lengths=text_lengths,
+        votes=split.votes,
+        answers=answers,
+        labels=labels,
+        image_cache=ImageCache(processor.load_patches, cache_bytes),
+        worker_count=get_default_worker_count() if worker_count is None else worker_count,
+    )

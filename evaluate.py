@@ -6,26 +6,35 @@ python evaluate.py RUN RUN ... [--reference RUN ...]  the paper's Table 1, in Ma
 python evaluate.py RUN --domain vizwiz --image photo.jpg --question "what is this?"
 """
 
-__lazy_modules__ = ["torch", "data", "model", "support.distributed", "support.splits"]  # stored results need no torch
+__lazy_modules__ = [  # stored results are printed without torch, and training needs no tables
+    "torch",
+    "data",
+    "model",
+    "storage.checkpoints",
+    "storage.splits",
+    "storage.tables",
+    "support.distributed",
+]
 
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import mean, stdev
+from statistics import mean
 
 import torch
 
 from data import Samples, collate_batch
 from model import VQAModel
-from support.answers import Votes, find_majority_answers, normalize_answer
-from support.comparison import describe_reference_differences, find_reference, group_by_order, group_by_settings
-from support.config import build_parser
+from storage.checkpoints import load_model
+from storage.results import Results, get_domain_index, read_finished_runs, read_results
+from storage.splits import open_stored_split
+from storage.tables import format_comparison_tables
+from support.answers import Votes, find_majority_answers
+from support.command import build_parser, get_extra_command, run_command
 from support.distributed import init_distributed, print0, sum_over_ranks
-from support.errors import UserError, exit_on_error
+from support.errors import UserError
 from support.markdown import format_markdown_table
-from support.readers import check_question
-from support.run_files import Results, get_domain_index, load_checkpoint, read_finished_runs, read_results
-from support.splits import open_stored_split
+from support.records import check_question
 
 AccuracyMatrix = list[list[float]]  # percent; [t][i] is the accuracy on domain i after learning domain t
 
@@ -45,19 +54,28 @@ def score_in_tenths(prediction: str, votes: Votes) -> int:
 
 def predict_answers(model: VQAModel, samples: Samples, counterfactual: bool = False) -> list[str]:
     """Return the most probable answer to each sample, by its domain's head. The ranks share the batches."""
-    head = model.get_head(samples.domain)
     output_indices = torch.zeros(len(samples), dtype=torch.long, device=model.device)
     with torch.no_grad():
         for batch in samples.iterate_shard("evaluation"):
-            output_indices[batch.sample_indices] = head(model(batch, counterfactual)).argmax(dim=1)
-    answers = [normalize_answer(answer) for answer in model.answers_by_domain[samples.domain]]
+            logits = model.compute_logits(batch, samples.domain, counterfactual)
+            output_indices[batch.sample_indices] = logits.argmax(dim=1)
+    answers = model.answers_by_domain[samples.domain]
     return [answers[index] for index in sum_over_ranks(output_indices).tolist()]
 
 
-def compute_accuracy(model: VQAModel, samples: Samples) -> float:
+def score_answers(answers: Sequence[str], question_votes: Sequence[Votes]) -> float:
     """Return the mean score in percent."""
-    score_tenths = sum(map(score_in_tenths, predict_answers(model, samples), samples.votes))
-    return 10 * score_tenths / len(samples)
+    return 10 * sum(map(score_in_tenths, answers, question_votes)) / len(question_votes)
+
+
+def compute_accuracy(model: VQAModel, samples: Samples) -> float:
+    return score_answers(predict_answers(model, samples), samples.votes)
+
+
+def compute_accuracies(model: VQAModel, splits: dict[str, list[Samples]]) -> dict[str, list[float]]:
+    """Return a row of the matrix, over the domains learned so far, for "test" and for "validation" if it is used."""
+    learned_count = len(model.heads)
+    return {name: [compute_accuracy(model, samples) for samples in splits[name][:learned_count]] for name in splits}
 
 
 def forgetting(matrix: AccuracyMatrix) -> list[float]:
@@ -65,96 +83,60 @@ def forgetting(matrix: AccuracyMatrix) -> list[float]:
     return [max(row[i] for row in matrix[i:-1]) - matrix[-1][i] for i in range(len(matrix) - 1)]
 
 
-def compute_backward_transfer(matrix: AccuracyMatrix) -> list[float]:
-    """For each domain but the last, its final accuracy minus its accuracy when just learned. Not in the paper."""
-    return [matrix[-1][i] - matrix[i][i] for i in range(len(matrix) - 1)]
-
-
-# Using a run's checkpoints ------------------------------------------------------------------------
-
-
-def recompute_matrix(run_directory: Path, results: Results, split: str, data_directory: Path | None) -> AccuracyMatrix:
-    """Compute the matrix again, from each checkpoint and the run's own `split`."""
-    splits: list[Samples] = []
-    matrix = []
-    for stored_row in results["accuracy"]:
-        model, _ = load_checkpoint(run_directory, results, len(stored_row))
-        for domain in results["order"][len(splits) : len(stored_row)]:
-            _, samples = open_stored_split(run_directory, results, (domain, split), model.processor, data_directory)
-            splits.append(samples)
-        matrix.append([compute_accuracy(model, samples) for samples in splits])
-    return matrix
-
-
-def answer_question(run_directory: Path, domain: str, image_path: Path, question: str) -> str:
-    """Return the five most probable answers of the run's latest model, with their probabilities."""
-    check_question("--question", question)
-    results = read_results(run_directory)
-    domain = results["order"][get_domain_index(results, domain)]
-    model, _ = load_checkpoint(run_directory, results)
-    token_ids, text_lengths = model.processor.tokenize_questions([question])
-    batch = collate_batch(torch.arange(1), token_ids, text_lengths, [model.processor.load_patches(image_path)])
-    with torch.no_grad():
-        logits = model.get_head(domain)(model(batch.to(model.device)))[0]
-    ranking = sorted(zip(logits.softmax(dim=0).tolist(), model.answers_by_domain[domain], strict=True), reverse=True)
-    return "\n".join(f"{probability:7.2%}  {answer}" for probability, answer in ranking[:5])
-
-
-# Tables -------------------------------------------------------------------------------------------
+def compute_metrics(matrix: AccuracyMatrix) -> dict[str, float]:
+    """Return a run's means over its domains. The last two are not in the paper."""
+    metrics = {"accuracy": mean(matrix[-1])}
+    if len(matrix) > 1:
+        metrics["forgetting"] = mean(forgetting(matrix))  # Eq. 16
+        metrics["backward transfer"] = mean(matrix[-1][i] - matrix[i][i] for i in range(len(matrix) - 1))
+        metrics["just learned"] = mean(row[-1] for row in matrix)
+    return metrics
 
 
 def format_matrix(results: Results) -> str:
     """Format one run: a row of accuracies after each domain, each domain's forgetting, and the means."""
     matrix = results["accuracy"]
+    metrics = compute_metrics(matrix)
     domains = results["order"][: len(matrix[-1])]
     rows = [[f"{results['method']}, seed {results['seed']}", *domains]]
     for t, accuracies in enumerate(matrix):
         learned = domains[t] if len(accuracies) == t + 1 else "all"
         rows.append([f"after {learned}", *(f"{accuracy:.2f}" for accuracy in accuracies)])
-    summary = f"average accuracy {mean(matrix[-1]):.2f}"
+    summary = f"average accuracy {metrics['accuracy']:.2f}"
     if len(matrix) > 1:
         rows.append(["forgetting", *(f"{value:z.2f}" for value in forgetting(matrix))])
-        summary += f", forgetting (Eq. 16) {mean(forgetting(matrix)):z.2f}"
-        summary += f", backward transfer {mean(compute_backward_transfer(matrix)):z.2f}"
+        summary += f", forgetting (Eq. 16) {metrics['forgetting']:z.2f}"
+        summary += f", backward transfer {metrics['backward transfer']:z.2f}"
     return f"{format_markdown_table(rows)}\n\n{summary}"
 
 
-def compute_row_metrics(matrix: AccuracyMatrix, reference_accuracies: list[float]) -> list[float | None]:
-    """Return one run's cells of Table 1. A metric without any earlier domain is None."""
-    metrics = [matrix[-1], forgetting(matrix), compute_backward_transfer(matrix)]
-    if reference_accuracies:
-        metrics.append([reference_accuracies[i] - matrix[-1][i] for i in range(len(matrix[-1]) - 1)])
-    return [*matrix[-1], *(mean(values) if values else None for values in metrics)]
+# Using a run's checkpoints ------------------------------------------------------------------------
 
 
-def format_mean(values: Sequence[float | None]) -> str:
-    """Format mean ± sample standard deviation."""
-    numbers = [value for value in values if value is not None]
-    if len(numbers) > 1:
-        return f"{mean(numbers):z.2f} ± {stdev(numbers):.2f}"
-    return f"{numbers[0]:z.2f}" if numbers else ""
+def recompute_matrix(results: Results, split: str, data_directory: Path | None) -> AccuracyMatrix:
+    """Compute the matrix again, from each checkpoint and the run's own `split`."""
+    splits: list[Samples] = []
+    matrix = []
+    for stored_row in results["accuracy"]:
+        model = load_model(results, len(stored_row))
+        for domain in results["order"][len(splits) : len(stored_row)]:
+            _, samples = open_stored_split(results, domain, split, model.processor, data_directory)
+            splits.append(samples)
+        matrix.append([compute_accuracy(model, samples) for samples in splits])
+    return matrix
 
 
-def format_comparison_table(runs: Sequence[Results], reference_runs: Sequence[Results] = ()) -> str:
-    """Format Table 1 for runs of one order: final accuracies and forgetting, as mean ± sd over seeds.
+def answer_question(model: VQAModel, domain: str, image_path: Path, question: str) -> str:
+    """Return the five most probable answers of `domain`, with their probabilities."""
+    token_ids, text_lengths = model.processor.tokenize_questions([question])
+    batch = collate_batch(torch.arange(1), token_ids, text_lengths, [model.processor.load_patches(image_path)])
+    with torch.no_grad():
+        logits = model.compute_logits(batch.to(model.device), domain)[0]
+    ranking = sorted(zip(logits.softmax(dim=0).tolist(), model.answers_by_domain[domain], strict=True), reverse=True)
+    return "\n".join(f"{probability:7.2%}  {answer}" for probability, answer in ranking[:5])
 
-    The paper defines forgetting by Eq. 16, but its Table 1 prints the drop from the Reference row, which is
-    one model per domain. Given such `reference_runs`, the table has both.
-    """
-    order = runs[0]["order"]
-    references = [find_reference(domain, reference_runs, runs) for domain in order] if reference_runs else []
-    reference_accuracies = [reference.accuracy for reference in references]
-    rows = [["Method", "Seeds", *order, "Average", "Forgetting (Eq. 16)", "Backward transfer"]]
-    for name, group in group_by_settings(runs).items():
-        columns = zip(*(compute_row_metrics(run["accuracy"], reference_accuracies) for run in group), strict=True)
-        rows.append([name, str(len(group)), *map(format_mean, columns)])
-        rows[-1][-1] += describe_reference_differences(group[0], references)
-    if references:
-        rows[0].append("Drop from Reference")
-        rows.append(
-            ["Reference", "", *(f"{value:.2f}" for value in [*reference_accuracies, mean(reference_accuracies)])]
-        )
-    return format_markdown_table(rows)
+
+# The command --------------------------------------------------------------------------------------
 
 
 def format_runs(args: argparse.Namespace) -> str:
@@ -163,14 +145,22 @@ def format_runs(args: argparse.Namespace) -> str:
     directories = args.runs + args.reference
     runs = read_finished_runs(directories, split) if len(directories) > 1 else [read_results(directories[0], split)]
     if args.recompute:
-        for run_directory, results in zip(directories, runs, strict=True):
-            results["accuracy"] = recompute_matrix(run_directory, results, split, args.data)
+        for results in runs:
+            results["accuracy"] = recompute_matrix(results, split, args.data)
     if len(runs) == 1:
         return format_matrix(runs[0])
-    reference_runs = runs[len(args.runs) :]
-    return "\n\n".join(
-        format_comparison_table(group, reference_runs) for group in group_by_order(runs[: len(args.runs)])
-    )
+    return format_comparison_tables(runs[: len(args.runs)], runs[len(args.runs) :], split, compute_metrics)
+
+
+def format_answers(args: argparse.Namespace) -> str:
+    if None in (args.image, args.question) or len(args.runs) > 1 or args.recompute or args.reference or args.validation:
+        raise UserError("a question takes one RUN, all of --domain, --image and --question, and no other flag")
+    if args.domain is None:
+        raise UserError(f"pass --domain, or use {get_extra_command('router')} with these arguments to infer the domain")
+    check_question("--question", args.question)
+    results = read_results(args.runs[0])
+    domain = results["order"][get_domain_index(results, args.domain)]
+    return answer_question(load_model(results), domain, args.image, args.question)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -183,15 +173,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--domain", help="the domain whose answers to choose from")
     parser.add_argument("--image", type=Path, help="the image file to ask about")
     parser.add_argument("--question", help="the question to answer")
-    with exit_on_error():
+    with run_command():
         args = parser.parse_args(argv)
-        question_flags = (args.domain, args.image, args.question)
         if args.data and not args.recompute:
             raise UserError("--data applies only to --recompute: add --recompute, or remove --data")
-        if question_flags != (None, None, None):
-            if None in question_flags or len(args.runs) > 1 or args.recompute or args.reference or args.validation:
-                raise UserError("a question takes one RUN, all of --domain, --image and --question, and no other flag")
-            print(answer_question(args.runs[0], *question_flags))
+        if (args.domain, args.image, args.question) != (None, None, None):
+            print(format_answers(args))
         elif args.recompute:
             with init_distributed():
                 print0(format_runs(args))

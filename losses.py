@@ -10,13 +10,17 @@ Symbols: z logits, f features, G similarities. A hat (ẑ) marks the teacher, a 
 Every loss takes the student first and returns a scalar. No gradient reaches the teacher.
 Any other shape than the documented one is a ValueError: flatten (B, T, A) to (B·T, A) first.
 Half-precision inputs are computed in float32; float64 stays float64.
+An answer whose logit is -inf or finfo.min in both models is ignored.
 """
+
+from numbers import Real
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 MIN_TEMPERATURE = 1e-4  # Eq. 11 can give exactly 0, and Eq. 3 divides by it
+MIN_LOGIT = -1e30  # replaces a masked answer's -inf: its probability is still 0, and z / τ stays finite
 
 
 def _check_shapes(*tensors: Tensor, same_width: bool = True) -> None:
@@ -32,8 +36,19 @@ def _promote_to_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def _prepare_logits(logits: Tensor) -> Tensor:
+    return _promote_to_float32(logits).clamp(min=MIN_LOGIT)
+
+
+def _check_non_negative(name: str, value: float | Tensor) -> None:
+    """Check a number. Reading a tensor's values would synchronise with a GPU."""
+    if isinstance(value, Real) and not value >= 0:
+        raise ValueError(f"expected {name} of 0 or more, got {value}")
+
+
 def _prepare_temperature(tau: float | Tensor, logits: Tensor) -> Tensor:
     """Return one temperature, or one per sample, as a floored column to divide the logits by."""
+    _check_non_negative("a temperature", tau)
     if isinstance(tau, int | float):
         tau = logits.new_full((), tau)  # as_tensor would synchronise with a GPU
     tau = torch.as_tensor(tau, dtype=logits.dtype, device=logits.device)
@@ -43,7 +58,7 @@ def _prepare_temperature(tau: float | Tensor, logits: Tensor) -> Tensor:
 
 
 def _compute_scaled_kl(log_p: Tensor, log_p_hat: Tensor, tau: Tensor) -> Tensor:
-    """τ² · KL(p̂ ‖ p) for each sample, then the mean. τ² undoes the gradient's shrinking with τ."""
+    """τ² · KL(p̂ ‖ p) for each sample, then the mean. The gradient of the KL alone scales as 1/τ²."""
     return (tau**2 * log_p_hat.exp() * (log_p_hat - log_p)).sum(dim=1).mean()
 
 
@@ -57,8 +72,8 @@ def lkd_loss(student_logits: Tensor, teacher_logits: Tensor, tau: float) -> Tens
     Logits are (B, A); the result is the mean over the batch.
     """
     _check_shapes(student_logits, teacher_logits)
-    z = _promote_to_float32(student_logits)
-    z_hat = _promote_to_float32(teacher_logits.detach())
+    z = _prepare_logits(student_logits)
+    z_hat = _prepare_logits(teacher_logits.detach())
     temperature = _prepare_temperature(tau, z)
     log_p = (z / temperature).log_softmax(dim=1)
     log_p_hat = (z_hat / temperature).log_softmax(dim=1)
@@ -68,7 +83,7 @@ def lkd_loss(student_logits: Tensor, teacher_logits: Tensor, tau: float) -> Tens
 def fkd_loss(student_features: Tensor, teacher_features: Tensor) -> Tensor:
     """Eq. 5, feature distillation (FKD):  ‖f̂ − f‖² / M.
 
-    Keeps each feature where the teacher had it. Features are (B, M); the result is the batch mean.
+    Penalises each feature's distance from the teacher's. Features are (B, M); the result is the batch mean.
     The paper prints ‖·‖² but calls it mean square error. We take the mean over the M entries.
     """
     _check_shapes(student_features, teacher_features)
@@ -92,7 +107,8 @@ def compute_similarities(features: Tensor) -> Tensor:
 def ckd_loss(student_features: Tensor, teacher_features: Tensor) -> Tensor:
     """Eq. 6, correlation distillation (SPD):  ‖Ĝ − G‖² / B².
 
-    Lets features move, as long as samples that were alike stay alike. Features are (B, M).
+    Penalises changes in the similarities between samples, not in the features themselves.
+    Features are (B, M).
     """
     _check_shapes(student_features, teacher_features, same_width=False)
     g = compute_similarities(student_features)
@@ -106,12 +122,13 @@ def ckd_loss(student_features: Tensor, teacher_features: Tensor) -> Tensor:
 def irk_log_probs(ranked_logits: Tensor, tau: float | Tensor, top_c: int = 3) -> Tensor:
     """Eq. 7, instance-relevant knowledge:  log [ p_1, …, p_C, Σ_{i>C} p_i ],  p = softmax(z / τ).
 
-    The likely answers to this very question, with all others merged into one.
+    The probabilities of the C most likely answers, and the total of all others.
     Logits are (B, A), their columns ordered from the teacher's best answer to its worst.
     The result is (B, C + 1), or (B, A) when C ≥ A leaves nothing to merge.
     """
     _check_shapes(ranked_logits)
-    z = _promote_to_float32(ranked_logits)
+    _check_non_negative("top_c", top_c)
+    z = _prepare_logits(ranked_logits)
     z = z / _prepare_temperature(tau, z)
     if top_c < z.shape[1]:  # summed in log space: at low τ the probabilities underflow to 0
         z = torch.cat([z[:, :top_c], z[:, top_c:].logsumexp(dim=1, keepdim=True)], dim=1)
@@ -121,11 +138,12 @@ def irk_log_probs(ranked_logits: Tensor, tau: float | Tensor, top_c: int = 3) ->
 def drk_log_probs(ranked_logits: Tensor, tau: float | Tensor, top_c: int = 3) -> Tensor:
     """Eq. 8, domain-relevant knowledge:  log q,  q = softmax( [z_{C+1}, …, z_A] / τ ).
 
-    How the unlikely answers relate to each other, however little probability they share.
+    The distribution over the remaining answers, renormalised to sum to 1.
     Logits are ordered as for Eq. 7. The result is (B, A − C), empty when C ≥ A.
     """
     _check_shapes(ranked_logits)
-    z = _promote_to_float32(ranked_logits)
+    _check_non_negative("top_c", top_c)
+    z = _prepare_logits(ranked_logits)
     return (z[:, top_c:] / _prepare_temperature(tau, z)).log_softmax(dim=1)
 
 
@@ -133,7 +151,7 @@ def slkd_loss(student_logits: Tensor, teacher_logits: Tensor, tau: float, top_c:
     """Eq. 9, separated logit distillation:  τ² · KL( p̂_I(τ) ‖ p_I(τ) ) + τ² · KL( p̂_D(τ) ‖ p_D(τ) ).
 
     Eq. 4 holds the same two terms, but weighs the second by the teacher's probability outside its
-    top C, so a confident teacher passes on no DRK. Here both count in full. Logits are (B, A).
+    top C, which is near 0 for a confident teacher. Here both have weight 1. Logits are (B, A).
     """
     return scdl_loss(student_logits, teacher_logits, tau, tau, top_c)
 
@@ -148,8 +166,8 @@ def scdl_loss(
     The teacher's top C split both models' answers. C ≥ A leaves Eq. 4 at α; C = 0 leaves the DRK.
     """
     _check_shapes(student_logits, teacher_logits)
-    z_hat, ranking = _promote_to_float32(teacher_logits.detach()).sort(dim=1, descending=True, stable=True)
-    z = _promote_to_float32(student_logits).gather(1, ranking)
+    z_hat, ranking = _prepare_logits(teacher_logits.detach()).sort(dim=1, descending=True, stable=True)
+    z = _prepare_logits(student_logits).gather(1, ranking)
     alpha = _prepare_temperature(alpha, z)
     beta = _prepare_temperature(beta, z)
     irk = _compute_scaled_kl(irk_log_probs(z, alpha, top_c), irk_log_probs(z_hat, alpha, top_c), alpha)
@@ -163,10 +181,11 @@ def self_critical_temperatures(
     """Eq. 11:  α = max(cos(f̂, b̂), 0) · τ_max,  β = τ_max − α.
 
     b̂ is the teacher's feature for the same question on a blank image. If it is close to f̂, the
-    teacher answered from the question alone, and a high α blurs that guess.
+    teacher's answer depends on the question alone, and a high α flattens its distribution.
     Features are (B, M); α and β are (B,), and we floor both at MIN_TEMPERATURE.
     """
     _check_shapes(features, counterfactual_features)
+    _check_non_negative("tau_max", tau_max)
     f_hat = _promote_to_float32(features.detach())
     b_hat = _promote_to_float32(counterfactual_features.detach())
     alpha = F.cosine_similarity(f_hat, b_hat, dim=1).clamp(min=0) * tau_max
@@ -179,8 +198,8 @@ def self_critical_temperatures(
 def scdf_loss(student_features: Tensor, teacher_features: Tensor, corrupted_features: Tensor) -> Tensor:
     """Eq. 12, feature-level SCD:  max( ‖f − f̂‖² − ‖f − ḟ‖², 0 ) / M.
 
-    ḟ is the student's feature without the words and patches it attends to most: the new domain's
-    style with no content. The student must stay nearer to the teacher than to that.
+    ḟ is the student's feature without the words and patches it attends to most, so it has the new
+    domain's style but not the sample's content. The loss is 0 while f is nearer to f̂ than to ḟ.
     Features are (B, M); one hinge a sample, then the mean. Following the text of §4.2, f is the
     anchor, f̂ the positive and ḟ the negative. 1/M is as in Eq. 5. Gradient flows through ḟ too.
     """

@@ -214,3 +214,41 @@ def test_eqs_7_8_and_11_reject_sequences():
 
 def test_eq6_accepts_different_widths():
     assert losses.ckd_loss(make_tensor([1, 0], [0, 1]), make_tensor([2, 0, 0], [0, 0, 3])) == 0
+
+
+# Masked answers and invalid numbers ---------------------------------------------------------------
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("uses_infinity", [True, False])
+@pytest.mark.parametrize("kept_count", [1, 2, 3, 4, 6])
+def test_masked_answers_are_ignored(dtype, uses_infinity, kept_count):
+    mask_value = -torch.inf if uses_infinity else torch.finfo(dtype).min
+    student, teacher = (
+        draw_normal(3, kept_count).to(dtype).requires_grad_(),
+        draw_normal(3, kept_count, seed=1).to(dtype),
+    )
+    masked_student, masked_teacher = (torch.nn.functional.pad(z, (2, 1), value=mask_value) for z in (student, teacher))
+    for loss, arguments in [
+        (losses.lkd_loss, [0.5]),
+        (losses.slkd_loss, [2]),
+        (losses.scdl_loss, [torch.tensor([0, 1, 4]), torch.tensor([4, 3, 0])]),
+    ]:
+        values = loss(masked_student, masked_teacher, *arguments), loss(student, teacher, *arguments)
+        torch.testing.assert_close(*values)
+        torch.testing.assert_close(*(torch.autograd.grad(value, student, retain_graph=True) for value in values))
+
+
+@pytest.mark.parametrize(
+    "function, arguments",
+    [
+        (losses.lkd_loss, [-1]),
+        (losses.lkd_loss, [float("nan")]),
+        (losses.slkd_loss, [2, -1]),
+        (losses.scdl_loss, [1, -0.5]),
+        (losses.self_critical_temperatures, [-4]),
+    ],
+)
+def test_negative_number_is_rejected(function, arguments):
+    with pytest.raises(ValueError, match="0 or more"):
+        function(draw_normal(2, 5), draw_normal(2, 5), *arguments)

@@ -11,11 +11,11 @@ from pathlib import Path
 import evaluate
 import train
 from extras import baselines, toy
-from support.config import build_parser, parse_config
-from support.errors import exit_on_error
-from support.run_files import read_results
+from storage.results import read_results
+from support.command import build_parser, run_command
+from support.flags import parse_config
 
-# The best weights on the toy, where they differ from the defaults, which are for ViLT-B (docs/methods.md).
+# The best weights on the toy, where they differ from the defaults, which are for ViLT-B.
 TOY_WEIGHT_FLAGS = {
     "fkd": ["--lambda-f", "300"],
     "spd": ["--lambda-f", "30000"],
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--seed", type=int, default=0, help="for the heads and the shuffling; the toy never changes")
     parser.add_argument("--methods", default="sft,scd", help="values of --method, with commas (default: sft,scd)")
     parser.add_argument("--reverse", action="store_true", help="learn the domains in the opposite order")
-    with exit_on_error():
+    with run_command():
         args, train_flags = parser.parse_known_args(argv)
         order = ",".join(toy.DOMAINS[::-1] if args.reverse else toy.DOMAINS)
         toy_flags = ["--order", order, "--seed", str(args.seed), *toy.get_train_flags(args.out / "toy")]
@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print("Accuracy (%) on toy domains, tuned to show the effect. These are not the paper's figures.", flush=True)
         for config in configs:
             with contextlib.redirect_stdout(io.StringIO()):  # hides all matrices but the last; progress is on stderr
-                train.train(config)
+                train.train_sequence(config)
             print("\n" + evaluate.format_matrix(read_results(config.out)), flush=True)
 
 

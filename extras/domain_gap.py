@@ -18,10 +18,11 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from data import read_split
-from support.backbone import load_pretrained, report_loading_errors
-from support.config import add_flags, build_parser
+from support.backbone import convert_loading_errors, load_pretrained
+from support.command import build_parser, run_command
 from support.distributed import get_device
-from support.errors import UserError, exit_on_error
+from support.errors import UserError
+from support.flags import add_flags
 from support.images import open_image
 from support.markdown import format_markdown_table
 from support.progress import show_progress
@@ -99,7 +100,7 @@ def compute_text_mmd(x: Tensor, y: Tensor) -> float:
 
 def format_gap_table(domain_directories: Sequence[Path], split_name: str, sample_count: int, resnet_name: str) -> str:
     splits = [read_split(directory, split_name, sample_count) for directory in domain_directories]
-    with report_loading_errors("--resnet", resnet_name):
+    with convert_loading_errors("--resnet", resnet_name):
         resnet = load_pretrained(transformers.ResNetModel, resnet_name).to(get_device())
     question_features = []
     image_features = []
@@ -127,7 +128,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--split", choices=["train", "test"], default="train")
     parser.add_argument("--samples", type=int, default=5000, help="from each domain (default: 5000)")
     parser.add_argument("--resnet", default="microsoft/resnet-50", help="a ResNet directory or hub name")
-    with exit_on_error():
+    with run_command():
         args = parser.parse_args(argv)
         if len(args.order) < 2 or args.samples < 1:
             raise UserError("--order needs at least two domains, and --samples at least 1")

@@ -7,80 +7,101 @@ It takes train.py's flags. An epoch is one pass over all domains' samples, shuff
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+import evaluate
 import train
 from data import Batch, Samples
+from extras.methods.frozen import UnweightedConfig
+from extras.methods.replay import compute_mixed_cross_entropy
 from model import VQAModel
-from support.config import Config, parse_config
-from support.distributed import gather, init_distributed
-from support.errors import UserError, exit_on_error
-from support.inputs import Inputs
-from support.run_files import JOINT_METHOD
-from support.runs import Run
+from storage.run import Run
+from storage.startup import check_finished_run, load_model_and_splits
+from support.command import run_command
+from support.config import Config
+from support.distributed import gather, init_distributed, print0
+from support.errors import UserError
+from support.flags import parse_config
 
 
-class JointSamples(Samples):
-    """The training splits of several domains, concatenated. Each label indexes its own domain's answers."""
-
-    def __init__(self, splits: Sequence[Samples]) -> None:
-        self.domain = JOINT_METHOD
-        self.worker_count = splits[0].worker_count
-        self.image_cache = splits[0].image_cache
-        self.image_paths = []
-        image_indices = []
-        for samples in splits:
-            image_indices.append(samples.image_indices + len(self.image_paths))
-            self.image_paths += samples.image_paths
-        self.image_indices = torch.cat(image_indices)
-        self.token_ids = torch.cat([samples.token_ids for samples in splits])
-        self.text_lengths = torch.cat([samples.text_lengths for samples in splits])
-        self.labels = torch.cat([samples.labels for samples in splits])
-        self.head_indices = torch.cat([torch.full((len(samples),), k) for k, samples in enumerate(splits)])
+def concatenate_samples(splits: Sequence[Samples]) -> Samples:
+    """Return all `splits` as one. Each label indexes its own domain's answers."""
+    image_paths: list[str] = []
+    image_indices = []
+    for samples in splits:
+        image_indices.append(samples.image_indices + len(image_paths))
+        image_paths += samples.image_paths
+    return replace(
+        splits[0],
+        domain=JointStep.name,
+        image_paths=image_paths,
+        image_indices=torch.cat(image_indices),
+        token_ids=torch.cat([samples.token_ids for samples in splits]),
+        text_lengths=torch.cat([samples.text_lengths for samples in splits]),
+        votes=[votes for samples in splits for votes in samples.votes],
+        labels=torch.cat([samples.labels for samples in splits]),
+    )
 
 
 class JointStep(train.Step):
-    name = JOINT_METHOD
+    """Eq. 2 with each sample on its domain's head."""
+
+    name = "joint"
+    config_class = UnweightedConfig
     plain_first_domain = False
 
-    def __init__(self, student: VQAModel, samples: JointSamples, args: Config) -> None:
-        super().__init__(student, train.Teacher(student, samples, args.tau_max), samples, args, {})
-        self.t = 0  # no head is old
-        self.head_indices = samples.head_indices.to(student.device)
-        student.heads.requires_grad_(True)
+    def __init__(self, student: VQAModel, splits: Sequence[Samples], args: Config) -> None:
+        """Begin as the step of a first domain, which has no old head, then add the other domains' heads."""
+        samples = concatenate_samples(splits)
+        teacher = train.Teacher(student, samples, args.tau_max)
+        student.add_head(splits[0].domain, splits[0].answers)
+        super().__init__(student, teacher, samples, args, {})
+        for split in splits[1:]:
+            student.add_head(split.domain, split.answers)
+        head_indices = [torch.full((len(split),), k) for k, split in enumerate(splits)]
+        self.head_indices = torch.cat(head_indices).to(student.device)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Eq. 2 with each sample on its domain's head. Every head runs in every step, as DDP requires."""
         features = gather(self.student(batch))
-        labels = self.get_labels(batch)
         head_indices = self.head_indices[gather(batch.sample_indices)]
-        loss_sums = []
-        for k, head in enumerate(self.student.heads):
-            head_labels = labels.masked_fill(head_indices != k, -1)
-            loss_sums.append(F.cross_entropy(head(features), head_labels, ignore_index=-1, reduction="sum"))
-        return {"ce": torch.stack(loss_sums).sum() / len(labels)}
+        return {"ce": compute_mixed_cross_entropy(self.student.heads, features, self.get_labels(batch), head_indices)}
 
 
-def train_jointly(inputs: Inputs, run: Run) -> None:
-    train.seed_generator(run.config.seed, 0, 0)
-    for domain, samples in inputs.train_splits.items():
-        inputs.model.add_head(domain, samples.answers)
-    joint_samples = JointSamples(list(inputs.train_splits.values()))
-    train.train_epochs(JointStep(inputs.model, joint_samples, run.config), run)
-    run.save_checkpoint(inputs.model)
-    train.evaluate_domains(inputs, run)
+class JointRun(Run):
+    """All domains are learned in one stage, so the matrix has one row and the order cannot grow."""
+
+    @property
+    def current_domains(self) -> tuple[str, ...]:
+        return self.remaining_domains
+
+    @property
+    def started_domain_count(self) -> int:
+        return sys.maxsize if super().started_domain_count else 0
+
+
+def train_jointly(args: Config) -> None:
+    with JointRun(args) as run:
+        if not run.remaining_domains:
+            check_finished_run(run)
+        else:
+            student, train_splits, test_splits = load_model_and_splits(run)
+            train.seed_generator(args.seed, 0, 0)
+            train.train_epochs(JointStep(student, list(train_splits.values()), run.config), run)
+            run.save_checkpoint(student)
+            run.finish_domain(evaluate.compute_accuracies(student, test_splits))
+        print0(evaluate.format_matrix(run.results))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    flags = ["--method", JOINT_METHOD, *(sys.argv[1:] if argv is None else argv)]
-    with exit_on_error(), init_distributed():
+    flags = ["--method", JointStep.name, *(sys.argv[1:] if argv is None else argv)]
+    with run_command(), init_distributed():
         args = parse_config(flags, train.Step, [JointStep], description=__doc__)
-        if args.method != JOINT_METHOD:
+        if args.method != JointStep.name:
             raise UserError(f"--method {args.method} does not apply to joint training: remove it")
-        train.train(args, train_jointly)
+        train_jointly(args)
 
 
 if __name__ == "__main__":

@@ -9,12 +9,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from data import Samples, read_split
-from extras.benchmark import run_in_subprocess
+from data import build_samples, read_split
+from extras.benchmark.trials import run_in_subprocess
 from extras.toy import QUESTION_TEMPLATES
 from support.backbone import load_processor
-from support.config import add_flags, build_parser
-from support.errors import exit_on_error
+from support.command import build_parser, run_command
+from support.flags import add_flags
 from support.markdown import format_markdown_table
 
 # Questions, images, words in a question, and answers.
@@ -57,7 +57,7 @@ def measure_loading(domain_directory: Path, backbone: str) -> list[str]:
     processor = load_processor(backbone)
     initial_gb = read_memory_gb("VmRSS")
     start_time = time.perf_counter()
-    samples = Samples(read_split(domain_directory, "train"), processor)
+    samples = build_samples(read_split(domain_directory, "train"), processor)
     seconds = time.perf_counter() - start_time
     memory_cells = [f"{read_memory_gb(field_name) - initial_gb:.2f} GB" for field_name in ("VmHWM", "VmRSS")]
     return [domain_directory.name, f"{len(samples):,}", f"{seconds:.1f} s", *memory_cells]
@@ -66,7 +66,7 @@ def measure_loading(domain_directory: Path, backbone: str) -> list[str]:
 def main() -> None:
     parser = build_parser(__doc__)
     add_flags(parser, ["backbone"])
-    with exit_on_error():
+    with run_command():
         backbone = parser.parse_args().backbone
         rows = [["Domain", "Records", "Time", "Peak", "Kept"]]
         for domain in DATASET_SIZES:

@@ -1,64 +1,147 @@
 """One row for each method over several orders and seeds, with its paired gain over fine-tuning.
 
-python -m extras.summary RUN ... [--reference RUN ...] [--validation]
+python -m extras.summary RUN ... [--reference RUN ...] [--validation] [--format markdown|csv|latex]
 
-A run is paired with the `sft` run of the same order and seed. ± is the standard error over the pairs.
+Every row is over the same orders and seeds: those that all methods have. The missing runs are named.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean, stdev
 
 import evaluate
-from support.comparison import describe_reference_differences, find_differing_flags, find_reference, group_by_method
-from support.config import build_parser
-from support.errors import UserError, exit_on_error
-from support.markdown import format_markdown_table
-from support.run_files import Results, read_finished_runs
+from extras.table_formats import FORMATTERS, Figure, Table
+from storage.comparison import describe_reference_differences, find_differing_flags, find_references, group_by_settings
+from storage.results import Results, read_finished_runs, read_run_file
+from support.command import build_parser, run_command
+from support.errors import UserError
+
+HEADINGS = {
+    "accuracy": "Accuracy",
+    "forgetting": "Forgetting",
+    "just learned": "Just learned",
+    "gain": "Gain over SFT",
+    "without label": "Without the label",
+    "seconds": "Seconds a domain",
+    "megabytes": "MB a domain",
+}
+SPREAD_NOTE = (
+    "± is the sample standard deviation over runs; for the gain, the standard error of the paired differences."
+)
+Trial = tuple[str, int]  # an order and a seed
+Group = dict[Trial, Results]  # the runs of one row
 
 
-def format_gain(runs: Sequence[Results], sft_runs: Sequence[Results]) -> str:
-    """Format the mean difference in final average accuracy. It is empty unless every run has a pair."""
-    gains = []
-    for run in runs:
-        candidates = [other for other in sft_runs if (other["order"], other["seed"]) == (run["order"], run["seed"])]
-        pairs = [other for other in candidates if not find_differing_flags(run, other)]
-        if not pairs or run["method"] == "sft":
-            return ""
-        gains.append(mean(run["accuracy"][-1]) - mean(pairs[0]["accuracy"][-1]))
-    standard_error = f" ± {stdev(gains) / len(gains) ** 0.5:.1f}" if len(gains) > 1 else ""
-    return f"{mean(gains):z.1f}{standard_error}"
+def select_common_trials(groups: dict[str, Group]) -> tuple[list[Trial], list[str]]:
+    """Return the trials that every group has, and the name of each missing run."""
+    trials = list(dict.fromkeys(trial for group in groups.values() for trial in group))
+    missing_runs = []
+    for name, group in groups.items():
+        missing_runs += [
+            f"{name} --order {order} --seed {seed}" for order, seed in trials if (order, seed) not in group
+        ]
+    common_trials = [trial for trial in trials if all(trial in group for group in groups.values())]
+    if not common_trials:
+        raise UserError(
+            f"no order and seed is common to all methods; these runs are missing: {'; '.join(missing_runs)}"
+        )
+    return common_trials, missing_runs
 
 
-def format_metrics(runs: Sequence[Results]) -> list[str]:
-    """Format the final accuracy, Eq. 16 and the mean of the diagonal, each averaged over `runs`."""
-    metrics = defaultdict(list)
-    for run in runs:
-        matrix = run["accuracy"]
-        metrics["accuracy"].append(mean(matrix[-1]))
-        if len(matrix) > 1:
-            metrics["forgetting"].append(mean(evaluate.forgetting(matrix)))
-            metrics["just learned"].append(mean(row[-1] for row in matrix))
-    return [
-        f"{mean(metrics[name]):z.1f}" if metrics[name] else "" for name in ("accuracy", "forgetting", "just learned")
-    ]
+def compute_costs(run: Results) -> dict[str, float]:
+    """Return the training time, and the size of what the method stores beside the encoder and the heads."""
+    domain_count = len(run["order"])
+    costs = {}
+    if "train_seconds" in run:
+        costs["seconds"] = sum(run["train_seconds"]) / domain_count
+    if "method_bytes" in run:
+        costs["megabytes"] = run["method_bytes"] / 1e6 / domain_count
+    return costs
 
 
-def format_summary(runs: Sequence[Results], reference_runs: Sequence[Results]) -> str:
-    domains = runs[0]["order"]
-    if any(set(run["order"]) != set(domains) for run in runs):
-        raise UserError("every RUN must have the same domains, in any order: leave out the others")
-    sft_runs = [run for run in runs if run["method"] == "sft"]
-    rows = [["Method", "Runs", "Accuracy", "Forgetting", "Just learned", "Gain over SFT"]]
-    for name, group in group_by_method(runs).items():
-        rows.append([name, str(len(group)), *format_metrics(group), format_gain(group, sft_runs)])
+def compute_run_values(run: Results, split: str) -> dict[str, float]:
+    values = evaluate.compute_metrics(run["accuracy"]) | compute_costs(run)
+    router_path = run.directory / "router.json"
+    if split == "test" and router_path.exists():
+        accuracies = read_run_file(router_path, remedy="delete it").get("accuracy", [])
+        if len(accuracies) == len(run["order"]):  # or the run has grown since
+            values["without label"] = mean(accuracies)
+    return values
+
+
+def compute_figures(all_values: Sequence[dict[str, float]]) -> dict[str, Figure]:
+    """Return the mean and the spread of each value that all runs have."""
+    figures = {}
+    for key in HEADINGS:
+        if all(key in values for values in all_values):
+            column = [values[key] for values in all_values]
+            divisor = len(column) ** 0.5 if key == "gain" else 1
+            figures[key] = Figure(mean(column), stdev(column) / divisor if len(column) > 1 else None)
+    return figures
+
+
+def find_baseline(run: Results, sft_runs: Sequence[Results]) -> Results | None:
+    """Return the `sft` run of the same trial and training flags or, if there is just one, with a --lr of its own."""
+    allowed_flags = {"--lr"} if len(sft_runs) == 1 else set()
+    return next((other for other in sft_runs if set(find_differing_flags(run, other)) <= allowed_flags), None)
+
+
+def compute_reference_values(
+    references: list[list[Results]], seeds: set[int]
+) -> tuple[list[dict[str, float]], list[str]]:
+    """Return the values of each seed that has all domains, preferring `seeds`, and the name of each missing run."""
+    runs_by_seed = defaultdict(list)
+    for group in references:
+        for run in group:
+            runs_by_seed[run["seed"]].append(run)
+    missing_runs = []
+    for seed in sorted(runs_by_seed.keys() & seeds):
+        absent_groups = [group for group in references if all(run["seed"] != seed for run in group)]
+        missing_runs += [f"Reference --order {group[0]['order'][0]} --seed {seed}" for group in absent_groups]
+    complete_seeds = [seed for seed, runs in runs_by_seed.items() if len(runs) == len(references)]
+    if not complete_seeds:
+        raise UserError("--reference needs a seed that has a run for every domain")
+    all_values = []
+    for seed in [seed for seed in complete_seeds if seed in seeds] or complete_seeds:
+        runs = runs_by_seed[seed]
+        values = {"accuracy": mean(run["accuracy"][0][0] for run in runs)}
+        if all("train_seconds" in run for run in runs):
+            values["seconds"] = mean(run["train_seconds"][0] for run in runs)
+        all_values.append(values)
+    return all_values, missing_runs
+
+
+def build_summary(runs: Sequence[Results], reference_runs: Sequence[Results], split: str) -> Table:
+    groups = {}
+    for name, group_runs in group_by_settings(runs).items():
+        groups[name] = {(",".join(run["order"]), run["seed"]): run for run in group_runs}
+    trials, missing_runs = select_common_trials(groups)
+    notes = [SPREAD_NOTE]
+    rows = []
+    for name, group in groups.items():
+        all_values = []
+        for trial in trials:
+            values = compute_run_values(group[trial], split)
+            sft_runs = [other[trial] for other in groups.values() if other[trial]["method"] == "sft"]
+            if group[trial]["method"] != "sft" and (baseline := find_baseline(group[trial], sft_runs)):
+                values["gain"] = values["accuracy"] - mean(baseline["accuracy"][-1])
+            all_values.append(values)
+        rows.append((name, len(trials), compute_figures(all_values)))
+        if sft_runs and group[trials[0]]["method"] != "sft" and "gain" not in rows[-1][2]:
+            notes.append(f"No sft run has the training flags of {name}.")
+
     if reference_runs:
-        references = [find_reference(domain, reference_runs, runs) for domain in domains]
-        accuracy = mean(reference.accuracy for reference in references)
+        references = find_references(reference_runs, runs, split)
+        all_values, missing_references = compute_reference_values(references, {seed for _, seed in trials})
+        missing_runs += missing_references
         note = max((describe_reference_differences(run, references) for run in runs), key=len)
-        rows.append(["Reference", str(len(reference_runs)), f"{accuracy:.1f}{note}"])
-    return format_markdown_table(rows)
+        rows.append((f"Reference{note.replace('Reference ', '')}", len(all_values), compute_figures(all_values)))
+    if missing_runs:
+        notes.append(f"Each row omits the orders and seeds of these missing runs: {'; '.join(missing_runs)}.")
+    headings = {key: heading for key, heading in HEADINGS.items() if any(key in figures for *_, figures in rows)}
+    return Table(headings, rows, notes)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -66,10 +149,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     parser.add_argument("--reference", nargs="+", type=Path, default=[], metavar="RUN", help="single-domain runs")
     parser.add_argument("--validation", action="store_true", help="use the split that --validation-size held out")
-    with exit_on_error():
+    parser.add_argument("--format", choices=FORMATTERS, default="markdown", help="csv prints its notes on stderr")
+    with run_command():
         args = parser.parse_args(argv)
         split = "validation" if args.validation else "test"
-        print(format_summary(read_finished_runs(args.runs, split), read_finished_runs(args.reference, split)))
+        table = build_summary(read_finished_runs(args.runs, split), read_finished_runs(args.reference, split), split)
+        print(FORMATTERS[args.format](table))
+        if args.format == "csv":
+            print("\n".join(table.notes), file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -9,14 +9,13 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from support.config import build_parser
-from support.errors import UserError, exit_on_error
-from support.run_files import MATRIX_KEYS, read_results_file
+from storage.log import STEP_FIELDS
+from storage.results import MATRIX_KEYS, read_results_file
+from support.command import build_parser, require_package, run_command
+from support.errors import UserError
 
-try:
+with require_package("tensorboard"):
     from torch.utils.tensorboard import SummaryWriter
-except ImportError:
-    raise SystemExit("error: this command needs tensorboard: pip install tensorboard") from None
 
 
 def read_log(path: Path) -> list[dict[str, float | str]]:
@@ -24,7 +23,7 @@ def read_log(path: Path) -> list[dict[str, float | str]]:
     try:
         return [json.loads(line) for line in complete_lines]
     except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}") from None
+        raise UserError(f"{path} is corrupt: {error}") from None
 
 
 def write_events(run_directory: Path) -> Path:
@@ -38,7 +37,7 @@ def write_events(run_directory: Path) -> Path:
         for step_number, line in enumerate(log, start=1):
             last_step_by_domain[line["domain"]] = step_number
             writer.add_scalar("lr", line["lr"], step_number)
-            for name in line.keys() - {"domain", "epoch", "step", "lr"}:
+            for name in line.keys() - set(STEP_FIELDS):
                 writer.add_scalar(f"loss/{name}", line[name], step_number)
         for key in MATRIX_KEYS.values():
             for step_number, accuracies in zip(last_step_by_domain.values(), results.get(key, []), strict=False):
@@ -50,7 +49,7 @@ def write_events(run_directory: Path) -> Path:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = build_parser(__doc__)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
-    with exit_on_error():
+    with run_command():
         for run_directory in parser.parse_args(argv).runs:
             print(f"wrote {write_events(run_directory)}")
 

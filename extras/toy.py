@@ -20,14 +20,13 @@ import torch
 import transformers
 from PIL import Image, ImageDraw, ImageFilter
 
-from support.config import build_parser
-from support.errors import exit_on_error
+from support.command import build_parser, run_command
 
 PATCH_SIZE = 8
 IMAGE_SIZE = 24  # an image is 3 x 3 patches, and each shape sits inside one
 SPLIT_SIZES = {"train": 8000, "test": 1000}  # questions, two for each image
 
-COLOURS = {
+COLORS = {
     "red": (230, 30, 30),
     "green": (30, 200, 40),
     "blue": (40, 60, 240),
@@ -74,33 +73,33 @@ def draw_background(domain: str, rng: random.Random) -> Image.Image:
 def generate_scene(domain: str, rng: random.Random) -> tuple[Image.Image, list[tuple[str, str]]]:
     """One to three shapes of one kind, and two (question, answer) pairs about them."""
     domain_index = DOMAINS.index(domain)
-    palette = [list(COLOURS)[(2 * domain_index + i) % 8] for i in range(6)]
+    palette = [list(COLORS)[(2 * domain_index + i) % 8] for i in range(6)]
     shape = list(SHAPES)[(3 * domain_index + rng.randrange(3)) % 7]
     count = rng.randint(1, 3)
-    colours = [rng.choice(palette)] * count if rng.random() < 0.5 else rng.choices(palette, k=count)
+    colors = [rng.choice(palette)] * count if rng.random() < 0.5 else rng.choices(palette, k=count)
     side = rng.choice(["left", "right", None, None])
     cells = rng.sample([(x, y) for x in {"left": [0], "right": [2], None: [0, 1, 2]}[side] for y in range(3)], count)
 
     image = draw_background(domain, rng)
     draw = ImageDraw.Draw(image)
     shape_pixels = [(x, y) for y, row in enumerate(SHAPES[shape].split()) for x, dot in enumerate(row) if dot == "#"]
-    for (column, row), colour in zip(cells, colours, strict=True):
+    for (column, row), color in zip(cells, colors, strict=True):
         points = [(PATCH_SIZE * column + 1 + x, PATCH_SIZE * row + 1 + y) for x, y in shape_pixels]
         if domain == "toy-cartoon":
             draw.point([(x + i, y + j) for x, y in points for i, j in ((-1, 0), (1, 0), (0, -1), (0, 1))], (60, 60, 60))
-        draw.point(points, COLOURS[colour])
+        draw.point(points, COLORS[color])
     if domain == "toy-night":
         image = image.filter(ImageFilter.GaussianBlur(0.6))
 
-    queried_colour = rng.choice(colours if rng.random() < 0.5 else [c for c in palette if c not in colours])
+    queried_color = rng.choice(colors if rng.random() < 0.5 else [c for c in palette if c not in colors])
     answers = [
         str(count),
-        "yes" if queried_colour in colours else "no",
+        "yes" if queried_color in colors else "no",
         side,
         shape,
-        colours[0] if len(set(colours)) == 1 else None,
+        colors[0] if len(set(colors)) == 1 else None,
     ]
-    questions = [template.format(queried_colour) + "?" for template in QUESTION_TEMPLATES[domain_index].split("|")]
+    questions = [template.format(queried_color) + "?" for template in QUESTION_TEMPLATES[domain_index].split("|")]
     pairs = [(question, answer) for question, answer in zip(questions, answers, strict=True) if answer]
     return image, rng.sample(pairs, 2)
 
@@ -120,7 +119,7 @@ def write_domain(data_directory: Path, domain: str) -> None:
 def write_backbone(directory: Path, shortest_edge: int = IMAGE_SIZE, **sizes: Any) -> None:
     """A ViLT directory with random weights. By default: 2 layers of width 48, with the toy's vocabulary."""
     transformers.logging.disable_progress_bar()
-    words = sorted({*re.findall(r"\w+", " ".join(QUESTION_TEMPLATES)), *COLOURS, "?"})
+    words = sorted({*re.findall(r"\w+", " ".join(QUESTION_TEMPLATES)), *COLORS, "?"})
     vocabulary = {word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
     default_sizes = dict(hidden_size=48, num_hidden_layers=2, num_attention_heads=4, intermediate_size=96)
     config = transformers.ViltConfig(
@@ -156,7 +155,7 @@ def get_train_flags(directory: Path) -> list[str]:
 def main() -> None:
     parser = build_parser(__doc__)
     parser.add_argument("directory", type=Path)
-    with exit_on_error():
+    with run_command():
         directory = parser.parse_args().directory
         write_toy(directory)
         print(shlex.join(["python", "train.py", "--order", ",".join(DOMAINS), *get_train_flags(directory)]))

@@ -9,8 +9,12 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 PER_SAMPLE_ATTENTION_THRESHOLD = 2**14  # above this T·M, a CPU is faster on one sample at a time, which fits its cache
+# Without cuDNN, which torch prefers on recent GPUs. It builds a plan for each batch shape, and our shapes vary. It is
+# also reported to give NaN gradients with a mask at some lengths (pytorch/pytorch issue 196678).
+ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Packing(NamedTuple):

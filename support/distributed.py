@@ -3,7 +3,8 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -38,6 +39,10 @@ def get_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def get_device_name() -> str:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU (torch finds no usable CUDA GPU)"
 
 
 def select_device(device: torch.device) -> None:
@@ -116,12 +121,31 @@ def wrap_in_ddp(module: nn.Module) -> nn.Module:
     return nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True)
 
 
+def print_once_per_machine(message: str, store: dist.Store) -> None:
+    """Print `message`, unless another rank on this machine prints one. No rank returns before that is done."""
+    key = f"machine {os.environ.get('GROUP_RANK')}"
+    with suppress(RuntimeError):  # the store's host may have exited
+        store.compare_set("first error", "", message)
+        if store.add(key, 1) > 1:
+            store.wait([f"{key} printed"], timedelta(seconds=10))
+            return
+    print(message, file=sys.stderr, flush=True)
+    with suppress(RuntimeError):
+        store.set(f"{key} printed", "")
+
+
 @contextmanager
 def init_distributed() -> Iterator[None]:
-    """Join torchrun's process group. If one rank stops on a user error, all stop, and each machine prints it once."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    """Join torchrun's process group. A user error is printed once on each machine where it arises, and stops the job.
+
+    The other machines fail in their next collective. Under gloo they repeat the message; NCCL aborts them without it.
+    """
+    if os.environ.get("WORLD_SIZE", "1") == "1":
         yield
         return
+    required_names = ["RANK", "MASTER_ADDR", "MASTER_PORT"] + ["LOCAL_RANK"] * torch.cuda.is_available()
+    if missing_names := [name for name in required_names if name not in os.environ]:
+        raise UserError(f"WORLD_SIZE is set without {', '.join(missing_names)}: use torchrun, or unset WORLD_SIZE")
     if torch.cuda.is_available():
         if get_local_world_size() > torch.cuda.device_count():
             raise UserError(f"--nproc-per-node must be at most the GPU count, {torch.cuda.device_count()}")
@@ -130,15 +154,13 @@ def init_distributed() -> Iterator[None]:
     store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
     try:
         yield
-    except (UserError, OSError, KeyboardInterrupt, RuntimeError) as error:
-        exit_code = 1
-        if not isinstance(error, RuntimeError):  # which a collective raises once another rank has exited
-            message, exit_code = describe_exit(error)
-            store.compare_set("error", "", message)  # the first error is the cause
-        if not store.check(["error"]):
-            raise
-        machine_key = f"printed on machine {os.environ.get('GROUP_RANK')}"
-        if store.add(machine_key, 1) == 1:
-            print(store.get("error").decode(), file=sys.stderr, flush=True)
+    except (UserError, OSError, KeyboardInterrupt) as error:
+        message, exit_code = describe_exit(error)
+        print_once_per_machine(message, store)
         os._exit(exit_code)  # a normal exit would wait for the other ranks
+    except RuntimeError:  # which gloo raises once another rank has exited
+        if not store.check(["first error"]):
+            raise
+        print_once_per_machine(store.get("first error").decode(), store)
+        os._exit(1)
     dist.destroy_process_group()

@@ -1,9 +1,4 @@
-"""Errors that the user can correct, and how a command reports them."""
-
-import io
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""Errors that the user can correct."""
 
 
 class UserError(Exception):
@@ -15,11 +10,16 @@ class MissingDataError(UserError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """SIGINT or SIGTERM stopped the command."""
+    """A signal stopped the command."""
 
-    def __init__(self, signal_number: int, message: str = "interrupted") -> None:
-        super().__init__(message)
+    def __init__(self, signal_number: int, message: str) -> None:
+        super().__init__(f"{message}: repeat the command to resume")
         self.exit_code = 128 + signal_number
+
+
+def get_first_line(error: BaseException) -> str:
+    """Return the reason in a library's exception."""
+    return getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
 
 
 def describe_exit(error: BaseException) -> tuple[str, int]:
@@ -29,16 +29,3 @@ def describe_exit(error: BaseException) -> tuple[str, int]:
     if isinstance(error, OSError) and error.filename:
         return f"error: {error.filename}: {error.strerror}", 1
     return f"error: {error}", 1
-
-
-@contextmanager
-def exit_on_error() -> Iterator[None]:
-    """Run a command's `main`. A user error prints `error: ...` without a traceback, and exits with 1."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for characters that stdout's encoding lacks
-    try:
-        yield
-    except (UserError, OSError, KeyboardInterrupt) as error:
-        message, exit_code = describe_exit(error)
-        print(message, file=sys.stderr)
-        sys.exit(exit_code)

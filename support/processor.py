@@ -8,12 +8,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
 from support.images import open_image
 
 TOKENIZER_CHUNK_SIZE = 4096  # a million encodings at once take gigabytes
+FIXED_IMAGE_SETTINGS = {"do_resize": True, "do_rescale": True, "do_normalize": True, "rescale_factor": 1 / 255}
+RESAMPLING_MODES = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's number
 
 
 class Processor:
@@ -26,6 +27,17 @@ class Processor:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # it is never modified, so copies of a model share it
+
+    def check_image_settings(self) -> None:
+        """Raise ValueError for a setting of preprocessor_config.json that `load_patches` and the model lack."""
+        settings = self.image_processor.to_dict()
+        is_supported = {name: settings.get(name) == value for name, value in FIXED_IMAGE_SETTINGS.items()}
+        is_supported["size"] = bool(self.image_processor.size.get("shortest_edge"))
+        is_supported["size_divisor"] = bool(self.image_processor.size_divisor)
+        is_supported["resample"] = settings["resample"] in RESAMPLING_MODES
+        for name in is_supported:
+            if not is_supported[name]:
+                raise ValueError(f"{name}: {settings.get(name)} in preprocessor_config.json is not supported")
 
     def save(self, directory: Path) -> None:
         for component in (self.config, self.tokenizer, self.image_processor):
@@ -43,15 +55,6 @@ class Processor:
                 lengths.append(len(ids))
         return torch.from_numpy(token_ids), torch.tensor(lengths)
 
-    def count_unknown_questions(self, token_ids: Tensor) -> int:
-        """Count the questions (N, L) that have only [UNK], other special tokens and punctuation."""
-        used_ids = np.flatnonzero(np.bincount(token_ids.numpy().ravel()))
-        is_word = np.zeros(used_ids[-1] + 1, bool)
-        tokens = self.tokenizer.convert_ids_to_tokens(used_ids.tolist())
-        special_tokens = set(self.tokenizer.all_special_tokens)
-        is_word[used_ids] = [token not in special_tokens and any(map(str.isalnum, token)) for token in tokens]
-        return int((~is_word[token_ids.numpy()].any(axis=1)).sum())
-
     def compute_resized_size(self, height: int, width: int) -> list[int]:
         """ViLT's rule: the short side becomes 384 unless the long side would exceed 639, then multiples of 32."""
         shortest_edge = self.image_processor.size["shortest_edge"]
@@ -67,7 +70,7 @@ class Processor:
         pixels = torch.from_numpy(np.array(open_image(path)))  # (height, width, 3)
         size = self.compute_resized_size(*pixels.shape[:2])
         if size != list(pixels.shape[:2]):  # on uint8 this is several times faster than Pillow's resize
-            mode = Image.Resampling(self.image_processor.resample).name.lower()
+            mode = RESAMPLING_MODES[self.image_processor.resample]
             resized = F.interpolate(pixels[None].permute(0, 3, 1, 2), size, mode=mode, antialias=True)
             pixels = resized[0].permute(1, 2, 0)
         p = self.config.patch_size

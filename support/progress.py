@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from tqdm import tqdm
 
@@ -12,62 +13,42 @@ LINE_INTERVAL_SECONDS = 50  # checked between steps, so under 60 to print at lea
 
 
 class Progress:
-    """The progress of one pass of `total` steps, of which `initial` are finished."""
+    """The progress of `total` steps, of which `initial` are finished."""
 
-    def __init__(self, description: str, total: int, initial: int = 0, batch_size: int | None = None) -> None:
-        self.description = description
+    def __init__(self, total: int, initial: int = 0, batch_size: int | None = None) -> None:
         self.total = total
         self.initial = initial
         self.batch_size = batch_size
-        self.step_count = initial
-        self.details = ""
         self.start_time = time.monotonic()
         self.line_time = self.start_time
         self.prints_lines = get_rank() == 0 and not sys.stderr.isatty()
         has_bar = get_rank() == 0 and sys.stderr.isatty()
-        self.bar = tqdm(desc=description, total=total, initial=initial, leave=False, disable=not has_bar)
+        self.bar = tqdm(total=total, initial=initial, leave=False, disable=not has_bar)
 
-    def advance(self, step_count: int = 1, details: str = "") -> None:
-        self.step_count += step_count
-        self.details = details
+    def update(self, step_count: int, description: str, details: str = "", force_line: bool = False) -> None:
+        """Show that `step_count` steps are finished."""
+        self.bar.set_description(description, refresh=False)
         self.bar.set_postfix_str(details, refresh=False)
-        self.bar.update(step_count)
-        if time.monotonic() - self.line_time >= LINE_INTERVAL_SECONDS and self.step_count < self.total:
-            self.print_line()
-
-    def print_line(self) -> None:
-        self.line_time = time.monotonic()
-        if not self.prints_lines or self.step_count == self.initial:
+        self.bar.update(step_count - self.bar.n)
+        if not self.prints_lines or not (force_line or time.monotonic() - self.line_time >= LINE_INTERVAL_SECONDS):
             return
-        step_seconds = max(self.line_time - self.start_time, 1e-9) / (self.step_count - self.initial)
-        parts = [f"{self.description}: step {self.step_count}/{self.total}", self.details]
-        if self.batch_size:
-            parts.append(f"{self.batch_size / step_seconds:.1f} samples/s")
-        parts.append(self.format_time_left(step_seconds))
-        print(", ".join(filter(None, parts)), file=sys.stderr, flush=True)
-
-    def format_time_left(self, step_seconds: float) -> str:
-        return f"{tqdm.format_interval(step_seconds * (self.total - self.step_count))} left"
+        self.line_time = time.monotonic()
+        step_seconds = max(self.line_time - self.start_time, 1e-9) / (step_count - self.initial)
+        speed = f"{self.batch_size / step_seconds:.1f} samples/s" if self.batch_size else ""
+        time_left = f"{tqdm.format_interval(step_seconds * (self.total - step_count))} left"
+        parts = [f"{description}: step {step_count}/{self.total}", details, speed, time_left]
+        with suppress(OSError):  # a closed terminal or pipe must not prevent the save that follows its signal
+            print(", ".join(filter(None, parts)), file=sys.stderr, flush=True)
 
     def close(self) -> None:
         self.bar.close()
 
 
-class EpochProgress(Progress):
-    """The progress of one epoch. Its lines count the time left to the end of the domain."""
-
-    remaining_epoch_count = 0
-
-    def format_time_left(self, step_seconds: float) -> str:
-        remaining_step_count = (1 + self.remaining_epoch_count) * self.total - self.step_count
-        return f"{tqdm.format_interval(step_seconds * remaining_step_count)} left in this domain"
-
-
 def show_progress[T](items: Iterable[T], description: str, total: int) -> Iterator[T]:
-    progress = Progress(description, total)
+    progress = Progress(total)
     try:
-        for item in items:
+        for step_count, item in enumerate(items, start=1):
             yield item
-            progress.advance()
+            progress.update(step_count, description)
     finally:
         progress.close()

@@ -2,17 +2,20 @@ import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 
+import json
 import shutil
 
 import pytest
 import torch
-from helpers import ORDER, parse_flags, write_domain
+from helpers import ORDER, parse_flags, write_domain, write_jsonl
 
 import evaluate
 import train
-from data import Samples, read_split
+from data import build_samples, read_split
 from extras import baselines, toy
 from model import load_backbone
+from storage.log import FLUSH_INTERVALS
+from support.config import PAPER_DOMAINS
 from support.distributed import get_device
 
 torch.set_num_threads(1)
@@ -22,6 +25,14 @@ torch.backends.cudnn.allow_tf32 = False  # for stock ViLT's convolution, which f
 @pytest.fixture(autouse=True)
 def seed_global_generator():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=[1, 10], ids=["CPU interval", "GPU interval"])
+def flush_interval(request, monkeypatch):
+    """Each device's number of steps between two reads of the losses, on whichever device the test has."""
+    for device_type in FLUSH_INTERVALS:
+        monkeypatch.setitem(FLUSH_INTERVALS, device_type, request.param)
+    return request.param
 
 
 @pytest.fixture(scope="session")
@@ -62,10 +73,38 @@ def run_training(train_flags, tmp_path):
     """Train in this process, and return the run directory."""
 
     def run_training(*extra_flags, out="run", methods=baselines.METHODS):
-        train.train(parse_flags([*train_flags, "--out", tmp_path / out, *extra_flags], methods))
+        train.train_sequence(parse_flags([*train_flags, "--out", tmp_path / out, *extra_flags], methods))
         return tmp_path / out
 
     return run_training
+
+
+@pytest.fixture
+def learnable_flags(data_directory):
+    """Rewrite each domain so that its answers follow from the image: a0 for image 0, a1 for image 1."""
+    questions = ["what is it", "is it red", "what is red"]
+    for domain in ORDER:
+        records = [
+            {"image": f"train/{index % 2}.png", "question": questions[index % 3], "answer": f"{domain}{index % 2}"}
+            for index in range(18)
+        ]
+        for split in ("train", "test"):
+            write_jsonl(data_directory / domain / f"{split}.jsonl", records)
+    return ["--lr", "0.005", "--epochs", "12"]
+
+
+@pytest.fixture
+def write_results(tmp_path):
+    """Write a results.json, and return its directory."""
+
+    def write_results(accuracy, order=PAPER_DOMAINS, method="scd", seed=0, checksums=(), fields=(), **settings):
+        directory = tmp_path / f"run{len(list(tmp_path.iterdir()))}"
+        directory.mkdir()
+        content = dict(format=1, order=list(order), method=method, seed=seed, settings=settings, accuracy=accuracy)
+        (directory / "results.json").write_text(json.dumps(content | {"checksums": dict(checksums)} | dict(fields)))
+        return directory
+
+    return write_results
 
 
 @pytest.fixture
@@ -90,11 +129,9 @@ def build_second_domain_step(model, train_flags, data_directory):
 
     def build_second_domain_step(*extra_flags, memory=(), methods=baselines.METHODS):
         config = parse_flags([*train_flags, *extra_flags], methods)
-        samples = Samples(read_split(data_directory / "b", "train"), model.processor, 0)
+        samples = build_samples(read_split(data_directory / "b", "train"), model.processor, 0)
         model.add_head("a", list("vwxyz"))
-        teacher = train.Teacher(model, samples, config.tau_max)
-        model.add_head("b", samples.answers)
-        step = config.step_class(model, teacher, samples, config, dict(memory))
+        step = train.build_step(model, samples, config, dict(memory))
         for parameter in model.parameters():
             parameter.data += 0.1 * torch.randn(parameter.shape).to(parameter.device)
         return step, samples.load_batch(torch.tensor([19, 3, 18, 0, 7, 1])).to(get_device())

@@ -15,11 +15,13 @@ from PIL import Image
 
 import train
 from extras.baselines import METHODS
-from support.config import parse_config
-from support.recorder import STEPS_BETWEEN_READS
+from model import load_backbone
+from support.flags import parse_config
 
 PROJECT_DIRECTORY = Path(__file__).parent.parent
 ORDER = ["a", "b", "c"]
+ROUNDING_TOLERANCE = 1e-3  # of the size of the update
+CUDA_BF16_TOLERANCE = 2e-2
 ENV = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(PROJECT_DIRECTORY)}
 
 
@@ -119,8 +121,9 @@ def run_python(*args, check=True, cwd=PROJECT_DIRECTORY, env=ENV):
 
 
 def run_torchrun(process_count, *args, env=ENV, **options):
-    if process_count > torch.cuda.device_count():
-        env = env | {"CUDA_VISIBLE_DEVICES": ""}
+    """Start `process_count` processes on this machine's kind of device, or skip the test."""
+    if 0 < torch.cuda.device_count() < process_count:
+        pytest.skip(f"needs {process_count} GPUs; CUDA_VISIBLE_DEVICES= runs it on the CPU")
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     return run_python(*launcher, "--nproc-per-node", process_count, *args, env=env, **options)
 
@@ -148,20 +151,39 @@ def load_published_case(name):
     return {key: torch.tensor(value, dtype=torch.float64) for key, value in case.items() if key != "source"}
 
 
-def assert_same_run(actual, expected, atol=0.0, checkpoint_name="3-c.pt"):
-    """Exact by default. A GPU's sums have no fixed order, so there the runs agree up to rounding.
+def load_initial_weights(run_directory):
+    """Return the weights that the run started from, with the heads that it drew. Offsets are left out."""
+    results = read_results_json(run_directory)
+    model = load_backbone(results["settings"]["backbone"], "fp32")
+    checkpoint_path = max(run_directory.glob("[0-9]-*.pt"))
+    for k, (domain, answers) in enumerate(torch.load(checkpoint_path, map_location="cpu")["answers"].items()):
+        if k == 0 or results["method"] != "joint":
+            train.seed_generator(results["seed"], k, 0)
+        model.add_head(domain, answers)
+    return model.cpu().state_dict()
 
-    Adam amplifies rounding where a gradient entry is nearly 0, so `atol` is five times a tensor's allowed mean error.
-    """
-    atol = max(atol, 1e-3 if torch.cuda.is_available() else 0)
+
+def compute_relative_error(actual, expected, checkpoint_name):
+    """Return the distance between two runs' weights, as a fraction of the distance that training moved them."""
     actual_weights, expected_weights = (load_weights(run, checkpoint_name) for run in (actual, expected))
     assert actual_weights.keys() == expected_weights.keys()
-    for key, expected_weight in expected_weights.items():
-        assert (actual_weights[key] - expected_weight).abs().mean() <= atol / 5, key
+    error = sum((actual_weights[key] - weight).abs().sum() for key, weight in expected_weights.items())
+    if error == 0:
+        return 0
+    initial_weights = load_initial_weights(expected)
+    return error / sum((expected_weights[key] - weight).abs().sum() for key, weight in initial_weights.items())
+
+
+def assert_same_run(actual, expected, tolerance=0.0, checkpoint_name="3-c.pt"):
+    """Exact by default on a CPU. A GPU's sums have no fixed order, so there the runs agree up to rounding."""
+    if torch.cuda.is_available():
+        is_bf16 = read_results_json(expected)["settings"]["precision"] == "bf16"
+        tolerance = max(tolerance, CUDA_BF16_TOLERANCE if is_bf16 else ROUNDING_TOLERANCE)
+    assert compute_relative_error(actual, expected, checkpoint_name) <= tolerance
     assert read_results_json(actual)["accuracy"] == read_results_json(expected)["accuracy"]
     for line, expected_line in zip(read_jsonl(actual / "log.jsonl"), read_jsonl(expected / "log.jsonl"), strict=True):
         assert line.pop("domain") == expected_line.pop("domain")
-        assert line == pytest.approx(expected_line, rel=10 * atol, abs=10 * atol)
+        assert line == pytest.approx(expected_line, rel=tolerance / 10, abs=tolerance / 10)
 
 
 @contextmanager
@@ -179,5 +201,4 @@ def interrupt_after(step_count, signal_number=None):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt) as exception_info:
         patch.setattr(train, "get_lr_multiplier", count_step)
-        patch.setitem(STEPS_BETWEEN_READS, "cuda", 1)
         yield exception_info

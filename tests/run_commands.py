@@ -5,10 +5,10 @@ import sys
 
 import train
 from extras import baselines, joint
-from support.config import parse_config
 from support.distributed import init_distributed
+from support.flags import parse_config
 
 with init_distributed():
     for argv in json.loads(sys.argv[1]):
         config = parse_config(argv, train.Step, [*baselines.METHODS, joint.JointStep])
-        train.train(config, joint.train_jointly if config.method == "joint" else train.train_in_sequence)
+        (joint.train_jointly if config.method == "joint" else train.train_sequence)(config)

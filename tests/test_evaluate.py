@@ -8,38 +8,23 @@ import pytest
 from helpers import ENV, parse_table, read_results_json, run_python, write_image, write_jsonl
 
 import evaluate
-from data import Samples, read_split
-from extras import summary, toy
+from data import build_samples, read_split
+from extras import toy
+from support.config import PAPER_DOMAINS
 from support.markdown import escape_markdown
-
-DOMAINS = ["clevr", "gqa", "vizwiz", "aqua", "vqaab"]
-
-
-@pytest.fixture
-def write_results(tmp_path):
-    """Write a results.json, and return its directory."""
-
-    def write_results(accuracy, order=DOMAINS, method="scd", seed=0, checksums=(), **settings):
-        directory = tmp_path / f"run{len(list(tmp_path.iterdir()))}"
-        directory.mkdir()
-        content = dict(format=1, order=list(order), method=method, seed=seed, settings=settings, accuracy=accuracy)
-        (directory / "results.json").write_text(json.dumps(content | {"checksums": dict(checksums)}))
-        return directory
-
-    return write_results
 
 
 @pytest.mark.parametrize(
     "prediction, votes, expected",
     [("x", ["x"] * count + ["y"] * (10 - count), score) for count, score in enumerate([0, 30, 60, 90, 100, 100])]
     + [("x", ["x"], 100), ("x", ["y"], 0), ("x", ["y", "x", "y"], 0), ("x", ["y", "z", "w", "x"], 100)]
-    + [("yes", ["True"], 100), ("true", [True], 100), ("2.0", [2], 100)],
+    + [("yes", ["True"], 100), ("2", ["2.0"], 100), ("3.1", ["3.10"], 0), ("x", ["x"] + [""] * 9, 100)],
 )
 def test_accuracy_follows_vqa_metric(model, tmp_path, prediction, votes, expected):
     write_image(tmp_path / "x.png")
     write_jsonl(tmp_path / "test.jsonl", [{"image": "x.png", "question": "q", "answers": votes}])
     model.add_head(tmp_path.name, [prediction])
-    assert evaluate.compute_accuracy(model, Samples(read_split(tmp_path, "test"), model.processor)) == expected
+    assert evaluate.compute_accuracy(model, build_samples(read_split(tmp_path, "test"), model.processor)) == expected
 
 
 def test_matrix_lists_accuracy_and_forgetting(write_results, run_evaluate):
@@ -52,7 +37,7 @@ def test_matrix_lists_accuracy_and_forgetting(write_results, run_evaluate):
 def test_eq16_uses_best_earlier_accuracy_and_backward_transfer_uses_first():
     matrix = [[50], [70, 40], [60, 45, 90]]
     assert evaluate.forgetting(matrix) == [10, -5]
-    assert evaluate.compute_backward_transfer(matrix) == [10, 5]
+    assert evaluate.compute_metrics(matrix)["backward transfer"] == 7.5
 
 
 def test_table_reproduces_paper_table_1_arithmetic(write_results, run_evaluate):
@@ -63,7 +48,7 @@ def test_table_reproduces_paper_table_1_arithmetic(write_results, run_evaluate):
         "scd": [59.48, 52.47, 43.41, 79.44, 74.90],
     }
     runs = [write_results([[80] * t for t in range(1, 5)] + [row], method=method) for method, row in final_rows.items()]
-    accuracies = zip(DOMAINS, [68.93, 59.21, 46.10, 81.38, 75.34], strict=True)
+    accuracies = zip(PAPER_DOMAINS, [68.93, 59.21, 46.10, 81.38, 75.34], strict=True)
     reference_runs = [write_results([[accuracy]], [domain], "sft") for domain, accuracy in accuracies]
     table = parse_table(run_evaluate(*runs, "--reference", *reference_runs[::-1]))
     assert table["Method"][-4:] == ["Average", "Forgetting (Eq. 16)", "Backward transfer", "Drop from Reference"]
@@ -121,21 +106,26 @@ def test_backbones_with_different_image_sizes_are_not_pooled(run_training, run_e
     assert [row[0] for row in parse_table(run_evaluate(*runs)).values()][2:] == ["2", "1"]
 
 
-def test_summary_pairs_runs_with_sft_over_orders(write_results, capsys):
+def test_runs_with_other_held_out_answers_are_not_pooled(write_results, run_evaluate):
     runs = []
-    for seed, order in enumerate(["ab", "ba"]):
-        checksums = {"data": [ord(domain) for domain in order]}
-        runs.append(write_results([[80], [40 + 20 * seed, 70]], order, "sft", seed, checksums))
-        runs.append(write_results([[80], [44 + 28 * seed, 70]], order, "scd", seed, checksums))
-    summary.main(list(map(str, runs)))
-    table = parse_table(capsys.readouterr().out)
-    assert table["sft"] == ["2", "60.0", "30.0", "75.0", ""] and table["scd"] == [
-        "2",
-        "64.0",
-        "22.0",
-        "75.0",
-        "4.0 ± 2.0",
-    ]
+    for seed in (0, 1):
+        checksums = {"data": [7], "test": [3], "validation": [seed]}
+        fields = {"validation_accuracy": [[50]]}
+        runs.append(
+            write_results([[50]], "a", "sft", seed, checksums, fields, validation_size=5, data="d", data_rules=2)
+        )
+    assert list(parse_table(run_evaluate(*runs, "--validation")))[2:] == ["sft --data d (#1)", "sft --data d (#2)"]
+    assert "same questions" in run_evaluate(runs[0], "--reference", runs[1], "--validation")
+
+
+def test_older_runs_share_row_only_with_same_rule(write_results, run_evaluate):
+    runs = [write_results([[50]], "a", "ewc", 0, precision="auto"), write_results([[50]], "a", "scd-plus", 0)]
+    today = {"precision": "fp32", "weight_decay": 0.01, "validation_size": 0, "data_rules": 2}
+    runs.append(write_results([[50]], "a", "ewc", 1, fisher_samples=1000, **today))
+    table = parse_table(run_evaluate(*runs))
+    assert {name: table[name][0] for name in list(table)[2:]} == {"ewc": "2", "scd-plus --update-scale 1.0": "1"}
+    runs = [write_results([[50]], "a", seed=rules, validation_size=5, data_rules=rules) for rules in (1, 2)]
+    assert list(parse_table(run_evaluate(*runs)))[2:] == ["scd (held out by question)", "scd"]
 
 
 @pytest.mark.parametrize(
@@ -158,7 +148,7 @@ def test_unusable_run_is_named(write_results, run_evaluate, tmp_path):
     assert "without --validation-size" in run_evaluate(write_results([[1]], "a"), "--validation")
     assert "--data applies only to --recompute" in run_evaluate(write_results([[1]], "a"), "--data", "x")
     assert run_evaluate(tmp_path).startswith("error: cannot read")
-    for content, message in (("{", "is damaged"), ('{"format": 2}', "has format 2"), ('{"format": 1}', "has no")):
+    for content, message in (("{", "is corrupt"), ('{"format": 2}', "has format 2"), ('{"format": 1}', "has no")):
         (tmp_path / "results.json").write_text(content)
         assert f"results.json {message}" in run_evaluate(tmp_path)
 
@@ -201,5 +191,6 @@ def test_question_needs_no_dataset(run_training, data_directory, run_evaluate, t
     assert sorted(answer for _, answer in lines) == [f"b{index}" for index in range(5)]
     assert percentages == sorted(percentages, reverse=True) and sum(percentages) == pytest.approx(100, abs=0.03)
     assert "--domain z: this run has learned a, b, c" in run_evaluate(*flags, "--domain", "z")
-    assert "all of --domain" in run_evaluate(*flags)
+    assert "python -m extras.router" in run_evaluate(*flags)
+    assert "all of --domain" in run_evaluate(flags[0], "--domain", "b")
     assert "the question is empty" in run_evaluate(*flags, "--domain", "b", "--question", "")

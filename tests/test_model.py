@@ -147,3 +147,21 @@ def test_safetensors_conversion_download_is_disabled(backbone_directory, monkeyp
     monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
     load_backbone(backbone_directory)
     assert os.environ["DISABLE_SAFETENSORS_CONVERSION"] == "1"
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        ("do_normalize", False),
+        ("do_resize", False),
+        ("do_rescale", False),
+        ("rescale_factor", 1),
+        ("size", {"height": 24, "width": 24}),
+        ("resample", 0),
+    ],
+)
+def test_unsupported_image_setting_is_refused_by_name(backbone_directory, tmp_path, name, value):
+    path = shutil.copytree(backbone_directory, tmp_path / "backbone") / "preprocessor_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {name: value}))
+    with pytest.raises(UserError, match=f"--backbone .*: {name}: .* is not supported"):
+        load_backbone(path.parent)

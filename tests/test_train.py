@@ -9,14 +9,17 @@ from unittest.mock import Mock
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import load_weights, parse_flags, read_jsonl, read_results_json
+from helpers import load_weights, parse_flags, read_jsonl, read_results_json, write_jsonl
 
 import losses
 import train
 from model import corrupt_tokens
-from support import readers, splits
-from support.config import TERMS, Config, declare_flag
+from storage import splits
+from storage.image_checks import ImageVerifier
+from storage.settings import get_settings
+from support.config import Config, declare_flag
 from support.errors import UserError
+from support.flags import TERMS, describe_objective
 
 POOLER = "vilt.pooler.dense.weight"
 
@@ -60,8 +63,8 @@ def test_recall_returns_eq11_without_scdl_term(build_second_domain_step):
 
 def test_default_hyperparameters_match_paper():
     config = parse_flags([])
-    assert config.term_weights == {"scdl": 1, "scdf": 0.5, "scdc": 0.5}
-    assert (config.epochs, config.batch_size, config.lr) == (10, 32, 1e-4)
+    assert describe_objective(config) == "objective: ce + 1 * scdl + 0.5 * scdf + 0.5 * scdc"
+    assert (config.epochs, config.batch_size, config.lr, config.weight_decay) == (10, 32, 1e-4, 0.01)
     assert (config.top_c, config.top_k, config.tau_max, config.validation_size) == (3, 10, 4, 0)
     assert str(config.out) == "runs/scd-clevr-gqa-vizwiz-aqua-vqaab-seed0"
     assert parse_flags(["--order", "CLEVR, GQA, MyData,"]).order == ("clevr", "gqa", "MyData")
@@ -86,7 +89,8 @@ def test_term_changes_weights_and_is_logged(run_training, term):
 
 
 @pytest.mark.parametrize(
-    "flag", ["--corrupt random", "--clip 0.01", "--tau 0.1", "--tau-max 0.2", "--top-c 1", "--top-k 3"]
+    "flag",
+    ["--corrupt random", "--clip 0.01", "--tau 0.1", "--tau-max 0.2", "--top-c 1", "--top-k 3", "--weight-decay 1"],
 )
 def test_flag_changes_weights(run_training, flag):
     flags = ["--order", "a,b", "--method", "scd+lwf", "--lr", 0.02, "--top-k", 1, "--lambda-f", 30]
@@ -120,7 +124,7 @@ def test_run_stores_documented_files(run_training):
 def test_finished_domain_samples_and_teacher_are_freed(run_training):
     references = []
 
-    class ReferenceTrackingStep(train.Step):
+    class WeakrefStep(train.Step):
         name, terms = "tracking", ["scdl"]
 
         def end_domain(self):
@@ -129,7 +133,7 @@ def test_finished_domain_samples_and_teacher_are_freed(run_training):
 
     gc.disable()
     try:
-        run_training("--method", "tracking", methods=[ReferenceTrackingStep])
+        run_training("--method", "tracking", methods=[WeakrefStep])
     finally:
         gc.enable()
     assert len(references) == 6
@@ -138,7 +142,7 @@ def test_finished_domain_samples_and_teacher_are_freed(run_training):
 def test_method_name_is_case_insensitive_and_terms_expand():
     method = type("MyMethod", (train.Step,), {"name": "MyMethod", "terms": ["scd"]})
     config = parse_flags(["--method", "MyMethod"], [method])
-    assert config.step_class is method and list(config.term_weights) == ["scdl", "scdf", "scdc"]
+    assert config.step_class is method and config.terms == ("scdl", "scdf", "scdc")
     method.terms = ["magic"]
     with pytest.raises(UserError, match="MyMethod.terms has 'magic'"):
         parse_flags(["--method", "mymethod"], [method])
@@ -165,18 +169,21 @@ def test_method_flag_is_passed_stored_and_compared(run_training):
         run_training("--method", "margin", methods=[Margin])
 
 
-def test_validation_split_is_held_out_from_one_parse(train_flags, monkeypatch):
-    def read_records(*flags):
-        settings = parse_flags([*train_flags, "--validation-size", 7, *flags]).get_settings()
-        return [split.records for split in splits.read_splits(settings, [("a", "train"), ("a", "validation")]).values()]
+def test_validation_split_is_held_out_by_image_from_one_parse(train_flags, data_directory, tmp_path, monkeypatch):
+    def read_ids(*flags):
+        settings = get_settings(parse_flags([*train_flags, "--validation-size", 7, *flags]))
+        both_splits = splits.read_splits(settings, {"a": ["train", "validation"]}, ImageVerifier(tmp_path))
+        return [{record.fields["id"] for record in split.records} for split in both_splits]
 
-    read_annotations = Mock(wraps=readers.read_annotations)
+    records = [{"id": i, "image": f"train/{i // 3}.png", "question": "q", "answer": "a"} for i in range(30)]
+    write_jsonl(data_directory / "a/train.jsonl", records)
+    read_annotations = Mock(wraps=splits.read_annotations)
     monkeypatch.setattr(splits, "read_annotations", read_annotations)
-    training, held_out = read_records()
+    training, held_out = read_ids()
     assert read_annotations.call_count == 1
-    assert (len(held_out), len(training)) == (7, 13) and len({*held_out, *training}) == 20
-    limited_training, limited_held_out = read_records("--train-limit", 6)
-    assert set(limited_training) < set(training) and limited_held_out == held_out
+    assert (len(held_out), len(training)) == (7, 21) and not {i // 3 for i in training} & {i // 3 for i in held_out}
+    limited_training, limited_held_out = read_ids("--train-limit", 6)
+    assert limited_training < training and limited_held_out == held_out
 
 
 def test_validation_accuracy_is_tabulated(run_training, run_evaluate):
@@ -190,11 +197,11 @@ def test_validation_accuracy_is_tabulated(run_training, run_evaluate):
 
 
 def test_progress_lines_without_terminal(run_training, capsys, monkeypatch):
-    pattern = r"b epoch (\d)/2: step (\d)/3, ce [\d.]+, scdl .*, [\d.]+ samples/s, [\d:]+ left"
+    pattern = r"b epoch (\d)/2: step (\d)/6, ce [\d.]+, scdl .*, [\d.]+ samples/s, [\d:]+ left"
     run_training("--order", "a,b")
-    assert re.findall(pattern, capsys.readouterr().err) == [("1", "3"), ("2", "3")]
+    assert re.findall(pattern, capsys.readouterr().err) == [("1", "3"), ("2", "6")]
     monkeypatch.setattr("support.progress.LINE_INTERVAL_SECONDS", 0)
-    monkeypatch.setattr("support.recorder.STEPS_BETWEEN_READS", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr("storage.log.FLUSH_INTERVALS", {"cpu": 1, "cuda": 1})
     run_training("--order", "a,b", out="frequent")
     assert len(re.findall(pattern, capsys.readouterr().err)) == 6
 
@@ -202,7 +209,7 @@ def test_progress_lines_without_terminal(run_training, capsys, monkeypatch):
 @pytest.mark.parametrize(
     "flags, message",
     [
-        ("--order a,nowhere", "lacks files of nowhere"),
+        ("--order a,nowhere", "files in nowhere"),
         ("--order a,b,A", "--order .* each once"),
         ("--order ,", "--order"),
         ("--method scd+magic", "unknown --method 'scd.magic'"),
@@ -213,7 +220,7 @@ def test_progress_lines_without_terminal(run_training, capsys, monkeypatch):
         ("--train-limit 10,10", "--train-limit"),
         ("--test-limit 0", "--test-limit"),
         ("--test-limit ten", "--test-limit"),
-        ("--validation-size 20", "--validation-size 20 must be below the 20 questions"),
+        ("--validation-size 20", "--validation-size 20 holds out the images of all 20 questions"),
         ("--epochs 0", "--epochs must be above 0"),
         ("--lr nan", "--lr"),
         ("--top-k -1", "--top-k must be 0 or more"),
@@ -225,3 +232,63 @@ def test_invalid_flag_is_named_and_nothing_is_written(run_training, tmp_path, fl
     with pytest.raises(UserError, match=message):
         run_training(*flags.split())
     assert not (tmp_path / "run").exists()
+
+
+def test_default_limits_apply_to_paper_domains_only():
+    config = parse_flags(["--order", "clevr,mine,vqaab"])
+    assert (config.train_limit, config.test_limit) == ((30_000, None, 30_000), (5000, None, 5000))
+    assert parse_flags(["--order", "clevr,gqa", "--train-limit", "all"]).train_limit == (None, None)
+
+
+def test_long_order_has_usable_default_directory(tmp_path):
+    domains = [f"domain-number-{index}" for index in range(20)]
+    directories = {parse_flags(["--order", ",".join(order)]).out for order in (domains, domains[::-1])}
+    for directory in directories:
+        (tmp_path / directory).mkdir(parents=True)
+    assert len(directories) == 2
+
+
+def test_device_is_printed_before_data_is_read(run_training, capsys):
+    with pytest.raises(UserError):
+        run_training("--order", "nowhere")
+    device_name = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
+    assert re.match(f"running on {device_name}.*, 1 process, fp32\n", capsys.readouterr().out)
+
+
+def test_teacher_runs_before_first_step_and_alpha_is_printed(run_training, capsys):
+    alphas = []
+
+    class InspectingStep(train.Step):
+        name, terms = "inspecting", ["scdl"]
+
+        def forward(self, batch):
+            alphas.append(self.teacher.alpha)
+            return super().forward(batch)
+
+    run_training("--order", "a,b", "--method", "inspecting", methods=[InspectingStep])
+    alpha = alphas[6]  # at b's first step
+    expected = f"b: alpha (Eq. 11) has mean {alpha.mean():.2f} and range {alpha.min():.2f} to {alpha.max():.2f}"
+    assert len(alpha) == 20 and expected in capsys.readouterr().out.splitlines()
+
+
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        ("sft --lambda-f 9", "ce\nno effect under --method sft: --lambda-f"),
+        ("scd+fkd --lambda-f 0.5", "ce + 1 * scdl + 0.5 * scdf + 0.5 * scdc + 0.5 * fkd"),
+        ("scdf+fkd --top-k 3", "ce + 0.5 * scdf + 30 * fkd"),
+        ("lwf --tau 1 --top-c 3 --tau-max 1", "ce + 1 * lwf\nno effect under --method lwf: --top-c, --tau-max"),
+        ("ewc --top-k 1", "ce, and ewc at --weight 1000\nno effect under --method ewc: --top-k"),
+        ("frozen --weight 2", "ce\nno effect under --method frozen: --weight"),
+    ],
+)
+def test_objective_lists_weights_and_flags_without_effect(flags, expected):
+    assert describe_objective(parse_flags(["--method", *flags.split()])) == f"objective: {expected}"
+
+
+@pytest.mark.parametrize("key", ["ce", "scdl", "lr"])
+def test_penalty_cannot_replace_term_or_log_field(build_second_domain_step, key):
+    step, batch = build_second_domain_step()
+    step.penalty = lambda _, features: {key: features.sum()}
+    with pytest.raises(UserError, match=f"the key '{key}'"):
+        step(batch)

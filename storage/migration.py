@@ -1,0 +1,100 @@
+"""Everything that differs in a run that an earlier release stored. Such a run continues under its own rules."""
+
+__lazy_modules__ = ["data"]  # results.json is read without torch
+
+import re
+from pathlib import Path
+from typing import Any
+
+from data import Samples, Split, assign_labels
+from storage.checksums import compute_processor_checksum
+from support.answers import convert_to_text, normalize_answer
+from support.config import PAPER_LIMITS
+from support.flags import TERMS, expand_terms
+
+# The value that a setting had before it was stored. These are facts about past releases: never change one.
+MISSING_SETTINGS = {"validation_size": 0, "weight_decay": 0.01, "data_rules": 1}
+MISSING_SETTINGS_BY_METHOD: dict[str, dict[str, Any]] = {
+    "ewc": {"fisher_samples": 1000},
+    "scd-plus": {"update_scale": 1.0},
+}
+PLAIN_METHODS_OF_0_1 = ("ewc", "irg", "ecd", "dkd-like", "mbp-like", "scd-plus")  # their first domain is fine-tuning
+
+
+def migrate_results(results: dict[str, Any], run_directory: Path) -> dict[str, Any]:
+    """Add the keys that an older results.json lacks."""
+    method = results["method"]
+    no_limits = {key: [None] * len(results["order"]) for key in PAPER_LIMITS}
+    settings = no_limits | MISSING_SETTINGS | MISSING_SETTINGS_BY_METHOD.get(method, {}) | results["settings"]
+    checksums = results.get("checksums", {})
+    if "processor" not in checksums and (run_directory / "backbone" / "tokenizer.json").exists():
+        checksums["processor"] = compute_processor_checksum(run_directory / "backbone")
+    is_plain = method in PLAIN_METHODS_OF_0_1 or set(expand_terms(method)) <= set(TERMS)
+    return {"plain_first_domain": is_plain} | results | {"settings": settings, "checksums": checksums}
+
+
+def migrate_resume_state(state: dict[str, Any]) -> dict[str, Any]:
+    """0.1.0 saved only after whole epochs, and did not normalize the answers."""
+    return {"batch_index": 0, "normalized_labels": False} | state
+
+
+def migrate_memory(memory: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Up to 0.2.0, scd-plus stored each symmetric matrix whole, not its upper triangle."""
+    if settings["method"] != "scd-plus":
+        return memory
+    return {key: x[x.new_ones(x.shape).triu().bool()] if x.dim() == 2 else x for key, x in memory.items()}
+
+
+def get_comparable_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that tables compare. The checksums show where the rules for answers made a difference."""
+    comparable_settings = {key: value for key, value in settings.items() if key != "data_rules"}
+    if settings.get("precision") == "auto":  # 0.1.0 did not store what it resolved to
+        del comparable_settings["precision"]
+    if settings["validation_size"]:
+        comparable_settings["held_out_by_image"] = holds_out_by_image(settings)
+    return comparable_settings
+
+
+def describe_older_rules(settings: dict[str, Any]) -> list[str]:
+    """Return the parts of a table's label that set a run apart from what its method means today."""
+    labels = []
+    if settings["method"] == "scd-plus" and settings["update_scale"] == 1:
+        labels.append("--update-scale 1.0")
+    if settings["validation_size"] and not holds_out_by_image(settings):
+        labels.append("(held out by question)")
+    return labels
+
+
+# data_rules 1, up to 0.2.0 ------------------------------------------------------------------------
+
+
+def holds_out_by_image(settings: dict[str, Any]) -> bool:
+    return settings["data_rules"] > 1
+
+
+def migrate_answers(answers: list[str], settings: dict[str, Any]) -> list[str]:
+    """Rules 1 removed all trailing zeros of a decimal. A head from 0.1.0 has its answers as written."""
+    if settings["data_rules"] > 1:
+        return answers
+    is_decimal = re.compile(r"-?\d+\.\d+").fullmatch
+    return [text.rstrip("0").removesuffix(".") if is_decimal(text) else normalize_answer(text) for text in answers]
+
+
+def migrate_split(split: Split, settings: dict[str, Any]) -> Split:
+    """Rules 1 read a list that is written as text under `answer` as one answer, and counted padding as votes."""
+    if settings["data_rules"] > 1:
+        return split
+    records = []
+    for record in split.records:
+        is_text = isinstance(record.fields.get("answer"), str) and not record.fields.get("answers")
+        records.append(record._replace(votes=(convert_to_text(record.fields["answer"]),)) if is_text else record)
+    votes = [tuple(migrate_answers(list(record.votes), settings)) for record in records]
+    return split._replace(records=records, votes=votes)
+
+
+def migrate_labels(samples: Samples, split: Split, state: dict[str, Any], settings: dict[str, Any]) -> None:
+    """A head that 0.1.0 began, in resume.pt or a shared first domain, has an output for each answer as written."""
+    has_other_answers = "answers" in state and state["answers"][split.domain] != samples.answers
+    if has_other_answers or not state["normalized_labels"]:
+        written_answers, samples.labels = assign_labels([record.votes for record in split.records])
+        samples.answers = migrate_answers(written_answers, settings)

@@ -1,0 +1,99 @@
+"""Read a run's results.json, and the format that it shares with the run's other files. See docs/running.md."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from storage.migration import migrate_results
+from support.errors import UserError, get_first_line
+from support.filesystem import convert_write_errors, open_atomically
+
+FORMAT_VERSION = 1
+MATRIX_KEYS = {"test": "accuracy", "validation": "validation_accuracy"}  # each split's matrix in results.json
+TOP_LEVEL_SETTINGS = ("order", "method", "seed")  # the other settings are under "settings"
+
+
+class Results(dict[str, Any]):
+    """The content of the results.json in `directory`."""
+
+    def __init__(self, directory: Path, content: dict[str, Any]) -> None:
+        super().__init__(content)
+        self.directory = directory
+
+    @property
+    def finished_domains(self) -> list[str]:
+        return self["order"][: len(self["accuracy"][-1])] if self["accuracy"] else []
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {key: self[key] for key in TOP_LEVEL_SETTINGS} | self["settings"]
+
+
+def dump_json(content: dict[str, Any], file: BinaryIO) -> None:
+    file.write(json.dumps(content, indent=1).encode())
+
+
+def write_run_file(path: Path, content: dict[str, Any], dump: Callable[[Any, BinaryIO], None] = dump_json) -> None:
+    """Replace the file at `path` completely or not at all."""
+    with convert_write_errors(path), open_atomically(path) as file:
+        dump(content, file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_run_file(
+    path: Path, load: Callable[[BinaryIO], Any] = json.load, remedy: str = "restore it, or use a new --out"
+) -> dict[str, Any]:
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    with file:
+        try:
+            content = load(file)
+            version = content["format"]
+        except Exception as error:  # the parsers raise many types
+            raise UserError(f"{path} is corrupt ({get_first_line(error)}): {remedy}") from None
+    if version != FORMAT_VERSION:
+        raise UserError(f"{path} has format {version}, and this release reads format {FORMAT_VERSION}")
+    return content
+
+
+def read_results_file(run_directory: Path) -> Results:
+    content = read_run_file(run_directory / "results.json")
+    if missing_keys := {*TOP_LEVEL_SETTINGS, "settings", "accuracy"} - content.keys():
+        raise UserError(f"{run_directory / 'results.json'} has no '{min(missing_keys)}' field")
+    return Results(run_directory, migrate_results(content, run_directory))
+
+
+def read_results(run_directory: Path, split: str = "test") -> Results:
+    """Read a run that has finished at least one domain. `accuracy` is the matrix of `split`."""
+    results = read_results_file(run_directory)
+    if not results["accuracy"]:
+        raise UserError(f"{run_directory} has not finished a domain yet")
+    if MATRIX_KEYS[split] not in results:
+        raise UserError(f"--validation: {run_directory} was trained without --validation-size")
+    results["accuracy"] = results[MATRIX_KEYS[split]]
+    return results
+
+
+def read_finished_runs(run_directories: Sequence[Path], split: str = "test") -> list[Results]:
+    """Read runs that are to be compared."""
+    runs = [read_results(run_directory, split) for run_directory in run_directories]
+    for results in runs:
+        if results.finished_domains != results["order"]:
+            raise UserError(
+                f"{results.directory} has not finished: resume it, omit it, or repeat its command with "
+                f"--order {','.join(results.finished_domains)} to drop the unfinished domains"
+            )
+    return runs
+
+
+def get_domain_index(results: Results, domain: str) -> int:
+    """Return the index in the run's order of the finished domain that --domain names."""
+    lower_case_names = [name.lower() for name in results.finished_domains]
+    if domain.strip().lower() not in lower_case_names:
+        raise UserError(f"--domain {domain}: this run has learned {', '.join(results.finished_domains)}")
+    return lower_case_names.index(domain.strip().lower())

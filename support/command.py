@@ -1,0 +1,56 @@
+"""What every command's `main` needs."""
+
+import argparse
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from support.errors import UserError, describe_exit
+
+
+def build_parser(description: str | None, **options: Any) -> argparse.ArgumentParser:
+    formatter_class = argparse.RawDescriptionHelpFormatter
+    return argparse.ArgumentParser(description=description, formatter_class=formatter_class, **options)
+
+
+def configure_stdout() -> None:
+    """Escape the characters that stdout's encoding lacks."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """A user error inside the block prints `error: ...` without a traceback, and exits with 1."""
+    try:
+        yield
+    except (UserError, OSError, KeyboardInterrupt) as error:
+        message, exit_code = describe_exit(error)
+        print(message, file=sys.stderr)
+        sys.exit(exit_code)
+
+
+@contextmanager
+def run_command() -> Iterator[None]:
+    """The context of a command's `main`."""
+    configure_stdout()
+    with exit_on_error():
+        yield
+
+
+@contextmanager
+def require_package(name: str) -> Iterator[None]:
+    """Exit with the install command if the block cannot import the optional package `name`."""
+    try:
+        yield
+    except ImportError:
+        sys.exit(f"error: this command needs {name}: pip install {name}")
+
+
+def get_extra_command(name: str) -> str:
+    """Return the command that runs extras.<name>, in a clone or in the installed package."""
+    is_installed = Path(__file__).parents[1].name == "scd_vqa"
+    return f"python -m scd_vqa {name}" if is_installed else f"python -m extras.{name}"

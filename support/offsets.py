@@ -1,0 +1,53 @@
+"""Offsets to a module's weights that apply only inside a block. They give a domain parameters of its own."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Offset(nn.ParameterList):
+    """`scale` times the matrix product of one or more trainable factors."""
+
+    def __init__(self, factors: list[Tensor], scale: float) -> None:
+        super().__init__(factors)
+        self.scale = nn.Buffer(factors[0].new_tensor(scale))
+
+    def compute_value(self) -> Tensor:
+        return self.scale * functools.reduce(torch.matmul, self)
+
+
+class Offsets(nn.ModuleDict):
+    """An Offset for some of a module's parameters. A key is the parameter's name, with slashes for dots."""
+
+    def add_offset(self, name: str, *factors: Tensor, scale: float = 1.0) -> None:
+        self[name.replace(".", "/")] = Offset(list(factors), scale)
+
+    def allocate_offsets(self, state_dict: dict[str, Tensor], prefix: str) -> None:
+        """Add the offsets that `state_dict` has under `prefix`, so that it can be loaded."""
+        factors_by_name: dict[str, list[Tensor]] = {}
+        for key, tensor in state_dict.items():
+            if key.startswith(prefix) and not key.endswith(".scale"):
+                name, _ = key.removeprefix(prefix).split(".")
+                factors_by_name.setdefault(name, []).append(torch.empty_like(tensor))
+        for name, factors in factors_by_name.items():
+            self.add_offset(name, *factors)
+
+    @contextmanager
+    def apply_to(self, module: nn.Module) -> Iterator[None]:
+        """Inside the block, each named parameter of `module` is replaced by its sum with the offset."""
+        originals: list[tuple[dict[str, Any], str, Tensor]] = []
+        try:
+            for key, offset in self.items():
+                assert isinstance(offset, Offset)
+                *path, name = key.split("/")
+                parameters: dict[str, Any] = module.get_submodule(".".join(path))._parameters
+                originals.append((parameters, name, parameters[name]))
+                parameters[name] = parameters[name] + offset.compute_value()
+            yield
+        finally:
+            for parameters, name, original in originals:
+                parameters[name] = original

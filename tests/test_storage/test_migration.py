@@ -1,0 +1,123 @@
+"""Runs that earlier releases stored. Never regenerate the archives."""
+
+import json
+import zipfile
+from dataclasses import dataclass
+
+import pytest
+import torch
+from helpers import PROJECT_DIRECTORY, interrupt_after, read_jsonl, read_results_json, write_image, write_jsonl
+
+from extras.methods.ewc import EWC, EWCConfig
+from support.config import declare_flag
+from support.errors import UserError
+
+FORMAT_1_FLAGS = ["--method", "ewc", "--weight", 100, "--backbone", "gone"]
+
+
+@pytest.fixture
+def format_1_run(tmp_path):
+    """An EWC run on conftest's domains, stopped inside b. Never regenerate the archive."""
+    with zipfile.ZipFile(PROJECT_DIRECTORY / "tests/format-1-run.zip") as archive:
+        archive.extractall(tmp_path / "run")
+    return tmp_path / "run"
+
+
+def test_format_1_run_opens_and_resumes(format_1_run, run_training, run_evaluate, data_directory, tmp_path):
+    assert run_evaluate(format_1_run, "--recompute", "--data", data_directory) == run_evaluate(format_1_run)
+    answers = run_evaluate(
+        format_1_run, "--domain", "a", "--image", write_image(tmp_path / "x.png"), "--question", "what"
+    )
+    percentage, answer = answers.splitlines()[0].split("%  ")
+    assert (float(percentage), answer) == (pytest.approx(33.03, abs=0.02), "a4")
+    run_training(*FORMAT_1_FLAGS)
+    assert len(read_results_json(format_1_run)["accuracy"]) == 3 and len(read_jsonl(format_1_run / "log.jsonl")) == 18
+    assert torch.load(format_1_run / "3-c.pt")["answers"].keys() == set("abc")
+    run_training(*FORMAT_1_FLAGS)  # checks the finished run, whose first domain has no content checksum
+
+
+def test_format_1_run_resumes_after_field_is_added(format_1_run, run_training):
+    @dataclass(frozen=True)
+    class ExtendedConfig(EWCConfig):
+        new_field: int = declare_flag(7, "a later release's flag", "training")
+
+    methods = [type("ExtendedEWC", (EWC,), {"config_class": ExtendedConfig})]
+    with pytest.raises(UserError, match="was run with --new-field 7, not --new-field 8"):
+        run_training(*FORMAT_1_FLAGS, "--new-field", 8, methods=methods)
+    results = read_results_json(run_training(*FORMAT_1_FLAGS, methods=methods))
+    assert len(results["accuracy"]) == 3 and results["settings"]["new_field"] == 7
+
+
+def test_format_1_run_is_checked_on_its_stored_checksums(format_1_run, run_training, data_directory):
+    write_jsonl(data_directory / "a/test.jsonl", read_jsonl(data_directory / "a/test.jsonl")[1:])
+    with pytest.raises(UserError, match="--data: the test questions"):
+        run_training(*FORMAT_1_FLAGS)
+
+
+def test_0_2_run_resumes_and_grows_under_its_own_rules(run_training, run_evaluate, data_directory, tmp_path):
+    """An scd-plus run on a,b with --validation-size 5 and --train-limit 12,all, stopped inside b's second epoch.
+
+    The expected values are those that 0.2.0 gave when it continued the run.
+    """
+    with zipfile.ZipFile(PROJECT_DIRECTORY / "tests/format-1-run-0.2.0.zip") as archive:
+        archive.extractall(tmp_path / "run")
+    for path in data_directory.glob("*/*.jsonl"):  # two questions an image, with padded votes and trailing zeros
+        records = [
+            {"image": f"{path.stem}/{i // 2}.png", "question": item["question"], "answers": [answer] + [""] * 9}
+            for i, (item, answer) in enumerate(
+                zip(read_jsonl(path), ["3.1", "3.10", "9.30", "x", "y"] * 8, strict=False)
+            )
+        ]
+        write_jsonl(path, records)
+    flags = ["--method", "scd-plus", "--backbone", "gone", "--validation-size", 5, "--lr", 0.01]
+    run_training(*flags, "--order", "a,b")
+    run_directory = run_training(*flags)
+
+    results = read_results_json(run_directory)
+    assert results["settings"]["train_limit"] == [12, None, None]
+    assert results["checksums"]["validation"] == [90304015, 2705210503, 3350658845]
+    assert results["accuracy"][-1] == pytest.approx([12.973, 12.973, 5.676], abs=1e-3)
+    assert results["validation_accuracy"][-1] == [18, 18, 6]
+    log = read_jsonl(run_directory / "log.jsonl")
+    assert len(log) == 12 and (log[-1]["ce"], log[-1]["scdl"]) == pytest.approx((1.349869, 0.002157), rel=2e-3)
+    assert run_evaluate(run_directory, "--recompute") == run_evaluate(run_directory)
+
+
+def remove_data_rules(run_directory):
+    results = read_results_json(run_directory)
+    del results["settings"]["data_rules"]
+    (run_directory / "results.json").write_text(json.dumps(results))
+
+
+def test_run_that_read_list_text_as_one_answer_grows(run_training, data_directory, tmp_path):
+    for path in data_directory.glob("*/*.jsonl"):
+        write_jsonl(path, [item | {"answer": "['tea', 'green tea']"} for item in read_jsonl(path)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("support.records.parse_list_text", lambda *_: None)
+        remove_data_rules(run_training("--order", "a"))
+    assert read_results_json(run_training())["accuracy"][-1] == [100] * 3
+    assert torch.load(tmp_path / "run/3-c.pt")["answers"]["c"] == ["['tea', 'green tea']"]
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_head_with_unnormalized_answers_continues(run_training, data_directory, tmp_path, is_shared):
+    """In a head that 0.1.0 began, "true" and "yes" are two outputs."""
+    records = read_jsonl(data_directory / "a/train.jsonl")
+    answers = ["True", True, "x"]
+    write_jsonl(data_directory / "a/train.jsonl", [item | {"answer": answers[i % 3]} for i, item in enumerate(records)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("support.answers.normalize_answer", str)
+        if is_shared:
+            results = read_results_json(run_training("--epochs", 3, "--order", "a", "--method", "sft"))
+            del results["checksums"]["train_content"]
+            (tmp_path / "run/results.json").write_text(json.dumps(results))
+        else:
+            with interrupt_after(4):
+                run_training("--epochs", 3)
+            state = torch.load(tmp_path / "run/resume.pt")
+            del state["normalized_labels"], state["content_checksum"], state["batch_index"], state["generator_states"]
+            torch.save(state, tmp_path / "run/resume.pt")
+    remove_data_rules(tmp_path / "run")
+    with interrupt_after(4):
+        run_training("--epochs", 3)
+    assert torch.load(run_training("--epochs", 3) / "3-c.pt")["answers"]["a"] == ["yes", "x", "yes"]

@@ -1,0 +1,133 @@
+"""The real commands under torchrun, on one, two and three processes."""
+
+import json
+import signal
+from unittest.mock import Mock
+
+import pytest
+import torch
+from helpers import (
+    ROUNDING_TOLERANCE,
+    assert_same_run,
+    interrupt_after,
+    read_results_json,
+    run_torchrun,
+    write_jsonl,
+    write_official_datasets,
+)
+
+import train
+from extras import joint
+from extras.baselines import METHODS
+from support.distributed import print_once_per_machine
+from support.errors import UserError
+
+
+def test_paper_command_runs_on_official_layouts(backbone_directory, tmp_path):
+    write_official_datasets(tmp_path / "data")
+    flags = ["--backbone", backbone_directory, "--epochs", 1, "--batch-size", 4, "--precision", "fp32"]
+    matrices = []
+    for process_count in (1, 2):
+        process = run_torchrun(
+            process_count, train.__file__, "--order", "clevr,gqa,vizwiz,aqua,vqaab", *flags, cwd=tmp_path
+        )
+        assert process.stdout.count("after vqaab") == 1
+        assert f", {process_count} process" in process.stdout.splitlines()[0]
+        run_directory = (tmp_path / "runs/scd-clevr-gqa-vizwiz-aqua-vqaab-seed0").rename(tmp_path / str(process_count))
+        assert (run_directory / "5-vqaab.pt").exists()
+        matrices.append(read_results_json(run_directory)["accuracy"])
+    assert matrices[0] == matrices[1]
+
+
+@pytest.mark.parametrize("process_count", [2, 3])
+def test_every_method_matches_one_process(run_training, train_flags, tmp_path, process_count):
+    """The 37 test samples make two batches, so a third process has none. Half of the runs resume inside an epoch."""
+    cases = [["--method", "scd+spd+fkd", "--top-k", "1", "--clip", "0.5"], ["--method", "sft"]]
+    cases += [["--method", "scd+lwf+slkd", "--corrupt", "random", "--old-heads", "all"]]
+    cases += [["--method", method.name] for method in METHODS]
+    for index, case in enumerate(cases):
+        if index % 2 == process_count % 2:
+            with interrupt_after(10, signal.SIGTERM):
+                run_training(*case, out=f"distributed{index}")
+    commands = [
+        [*train_flags, *case, "--out", str(tmp_path / f"distributed{index}")] for index, case in enumerate(cases)
+    ]
+    commands.append([*train_flags, "--method", "joint", "--out", str(tmp_path / "distributed-joint")])
+    run_torchrun(process_count, "tests/run_commands.py", json.dumps(commands))
+    for index, case in enumerate(cases):
+        assert_same_run(
+            tmp_path / f"distributed{index}", run_training(*case, out=f"single{index}"), tolerance=ROUNDING_TOLERANCE
+        )
+    joint.main([*train_flags, "--out", str(tmp_path / "joint")])
+    assert_same_run(tmp_path / "distributed-joint", tmp_path / "joint", tolerance=ROUNDING_TOLERANCE)
+
+
+def test_each_test_sample_counts_once_and_every_flag_is_stored(backbone_directory, data_directory, tmp_path):
+    record = {"image": "train/0.png", "question": "what"}
+    write_jsonl(data_directory / "a/train.jsonl", [record | {"answer": "right"}] * 8)
+    write_jsonl(data_directory / "a/test.jsonl", [record | {"answer": answer} for answer in ["right"] + ["unseen"] * 4])
+    expected = dict(data=str(data_directory), backbone=str(backbone_directory), epochs=1, batch_size=3, lr=0.01, clip=2)
+    expected |= dict(lambda_l=2, lambda_f=3, weight=4, tau_max=5, tau=6, top_c=1, top_k=2, corrupt="random")
+    expected |= dict(old_heads="all", precision="fp32", validation_size=0, weight_decay=0.5, fisher_samples=2)
+    flags = [text for key, value in expected.items() for text in (f"--{key.replace('_', '-')}", value)]
+    flags += ["--order", "a", "--method", "ewc", "--seed", 3, "--train-limit", 7, "--test-limit", 8]
+    flags += ["--workers", 1, "--cache-gb", 1, "--compile", "off"]
+    run_torchrun(3, "-m", "extras.baselines", *flags, "--out", tmp_path / "run")
+    results = read_results_json(tmp_path / "run")
+    assert results["accuracy"] == [[20]] and results["seed"] == 3
+    assert results["settings"] == expected | {"train_limit": [7], "test_limit": [8], "data_rules": 2}
+
+
+def test_error_on_one_rank_stops_all_with_one_message(train_flags, tmp_path):
+    (tmp_path / "file").touch()  # only rank 0 writes, so only it fails
+    process = run_torchrun(2, "train.py", *train_flags, "--out", tmp_path / "file/run", check=False)
+    assert process.returncode != 0 and process.stderr.count(f"error: {tmp_path / 'file/run'}: Not a directory") == 1
+    assert 'train.py", line' not in process.stderr
+
+
+def test_batch_size_must_divide_among_processes(run_training, monkeypatch):
+    monkeypatch.setattr("storage.startup.get_world_size", lambda: 4)
+    with pytest.raises(UserError, match="--batch-size 6 does not divide among 4"):
+        run_training()
+
+
+@pytest.mark.parametrize("interval, position", [(1, "b at epoch 2, step 2"), (10, "b after its last epoch")])
+def test_sigterm_on_one_rank_saves_and_stops_all(run_training, train_flags, tmp_path, interval, position):
+    (tmp_path / "script.py").write_text(
+        "import os, signal, train, storage.log\n"
+        f"storage.log.FLUSH_INTERVALS.update(cpu={interval}, cuda={interval})\n"
+        "update = train.Step.update\n"
+        "steps = iter(range(9, -99, -1))\n"
+        "def update_and_signal(*args):\n"
+        "    if next(steps) == 0 and os.environ['RANK'] == '1':\n"
+        "        signal.raise_signal(signal.SIGTERM)\n"
+        "    update(*args)\n"
+        "train.Step.update = update_and_signal\n"
+        "train.main()\n"
+    )
+    process = run_torchrun(2, tmp_path / "script.py", *train_flags, "--out", tmp_path / "run", check=False)
+    assert process.stderr.count(f"saved {position}") == 1
+    assert torch.load(tmp_path / "run/resume.pt")["batch_index"] == (interval == 1)
+    assert_same_run(run_training(), run_training(out="uninterrupted"), tolerance=ROUNDING_TOLERANCE)
+
+
+def test_world_size_without_rank_is_refused(monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(SystemExit):
+        train.main(argv=[])
+    assert "WORLD_SIZE is set without RANK" in capsys.readouterr().err
+
+
+def test_error_is_printed_where_it_arose_whatever_other_machines_do(capsys, monkeypatch):
+    store = torch.distributed.HashStore()
+    for machine, message in enumerate(["first cause", "second cause"]):
+        monkeypatch.setenv("GROUP_RANK", str(machine))
+        for _ in range(2):
+            print_once_per_machine(message, store)
+    print_once_per_machine("without a store", Mock(**{"compare_set.side_effect": torch.distributed.DistStoreError}))
+    assert capsys.readouterr().err == "first cause\nsecond cause\nwithout a store\n"
+
+
+def test_recompute_on_two_processes_prints_stored_matrix_once(run_training, run_evaluate):
+    run_directory = run_training("--lr", 0.01)
+    assert run_torchrun(2, "evaluate.py", run_directory, "--recompute").stdout == run_evaluate(run_directory)
