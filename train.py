@@ -27,13 +27,14 @@ import evaluate
 import losses
 from data import Batch, Samples
 from model import VQAModel, corrupt_tokens, draw_random_scores
-from storage.log import merge_terms
+from storage.log import STEP_FIELDS
 from storage.run import Run
 from storage.startup import check_finished_run, load_model_and_splits
 from support.command import run_command
 from support.compilation import compile_encoders
 from support.config import LOGIT_TERMS, Config
 from support.distributed import gather, init_distributed, print0, shard_batches, sum_over_ranks, wrap_in_ddp
+from support.errors import UserError
 from support.flags import parse_config
 
 # The teacher (§3.2, §4.1) -------------------------------------------------------------------------
@@ -145,7 +146,11 @@ class Step(nn.Module):
                 terms["scdc"] = args.get_lambda_f("scdc") * losses.scdc_loss(f, f_hat, f_dot)  # Eq. 13
 
         terms |= self.compute_baseline_terms(batch, f)
-        return merge_terms(terms, self.penalty(batch, f))
+        for key, term in self.penalty(batch, f).items():  # an added method's terms
+            if key in terms or key in STEP_FIELDS:
+                raise UserError(f"penalty() returned the key '{key}', which the loss or the log already has: rename it")
+            terms[key] = term
+        return terms
 
     def compute_baseline_terms(self, batch: Batch, f: Tensor) -> dict[str, Tensor]:
         """The plain distillation terms that the paper compares SCD with. SCD itself has none of them."""

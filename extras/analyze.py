@@ -22,7 +22,7 @@ from storage.results import Results, read_results
 from storage.splits import open_stored_split
 from support.answers import find_majority_answers
 from support.command import build_parser, run_command
-from support.errors import MissingDataError, UserError
+from support.errors import UserError
 from support.filesystem import convert_write_errors
 from support.markdown import format_markdown_table
 
@@ -57,8 +57,8 @@ def compute_question_only_floor(train_split: Split, test_split: Split) -> float:
 def describe_floor(model: VQAModel, results: Results, test_split: Split, data_directory: Path | None) -> str:
     try:
         train_split, _ = open_stored_split(results, test_split.domain, "train", model.processor, data_directory)
-    except MissingDataError:
-        return "question-only floor: unknown, since the training files are absent"
+    except UserError:
+        return "question-only floor: unknown, since the training files are absent or have changed"
     return f"question-only floor: {compute_question_only_floor(train_split, test_split):.2f}"
 
 

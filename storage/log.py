@@ -9,20 +9,11 @@ from torch import Tensor
 
 from support.config import Config
 from support.distributed import get_device, get_rank
-from support.errors import UserError
 from support.filesystem import convert_write_errors
 from support.progress import Progress
 
 FLUSH_INTERVALS = {"cpu": 1, "cuda": 10}  # in steps; reading a loss waits for all work queued on a GPU
 STEP_FIELDS = ("domain", "epoch", "step", "lr")  # a line's other keys are the loss terms
-
-
-def merge_terms(terms: dict[str, Tensor], penalty_terms: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Each term needs a key of its own, in the loss and in the log."""
-    for key in penalty_terms:
-        if key in terms or key in STEP_FIELDS:
-            raise UserError(f"penalty() returned the key '{key}', which the loss or the log already has: rename it")
-    return terms | penalty_terms
 
 
 class TrainingLog:

@@ -18,7 +18,6 @@ MISSING_SETTINGS_BY_METHOD: dict[str, dict[str, Any]] = {
     "ewc": {"fisher_samples": 1000},
     "scd-plus": {"update_scale": 1.0},
 }
-PLAIN_METHODS_OF_0_1 = ("ewc", "irg", "ecd", "dkd-like", "mbp-like", "scd-plus")  # their first domain is fine-tuning
 
 
 def migrate_results(results: dict[str, Any], run_directory: Path) -> dict[str, Any]:
@@ -29,8 +28,9 @@ def migrate_results(results: dict[str, Any], run_directory: Path) -> dict[str, A
     checksums = results.get("checksums", {})
     if "processor" not in checksums and (run_directory / "backbone" / "tokenizer.json").exists():
         checksums["processor"] = compute_processor_checksum(run_directory / "backbone")
-    is_plain = method in PLAIN_METHODS_OF_0_1 or set(expand_terms(method)) <= set(TERMS)
-    return {"plain_first_domain": is_plain} | results | {"settings": settings, "checksums": checksums}
+    if set(expand_terms(method)) <= set(TERMS):
+        results.setdefault("plain_first_domain", True)
+    return results | {"settings": settings, "checksums": checksums}
 
 
 def migrate_resume_state(state: dict[str, Any]) -> dict[str, Any]:

@@ -76,7 +76,7 @@ def check_settings(results: Results, config: Config, started_domain_count: int) 
 
     if started_domain_count == 1 and len(config.order) > len(finished_domains):  # the first domain may be shared
         cause = explain_altered_first_domain(config.step_class)
-        if not results["plain_first_domain"]:
+        if not results.get("plain_first_domain", results["method"] == config.method):
             cause = f"the first domain of {results['method']} is not marked as plain fine-tuning"
         if not cause and not training_keys:
             return True

@@ -10,6 +10,7 @@ from support.answers import Votes, convert_to_text, find_majority_answers, norma
 from support.errors import UserError
 
 MAX_QUESTION_LENGTH = 10_000  # characters; the tokenizer needs about 200 bytes of memory for each
+VOTE_TYPES = (str, int, float, type(None))
 STRING_LITERAL = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 
@@ -63,7 +64,7 @@ def parse_field_votes(location: str, entry: dict[str, Any], name: str) -> Votes:
         if name == "answers" and not is_empty:
             raise UserError(f'{location}: \'answers\' must be a list such as ["yes", "no"], not {value!s:.60}')
     entries = [item if isinstance(item, dict) else {"answer": item} for item in values]
-    return tuple(convert_to_text(get_field(location, item, "answer", str | int | float | None)) for item in entries)
+    return tuple(convert_to_text(get_field(location, item, "answer", VOTE_TYPES)) for item in entries)
 
 
 def parse_votes(location: str, entry: dict[str, Any]) -> Votes:
