@@ -6,14 +6,19 @@ Every row is over the same orders and seeds: those that all methods have. The mi
 """
 
 import sys
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean, stdev
 
 import evaluate
 from extras.table_formats import FORMATTERS, Figure, Table
-from storage.comparison import describe_reference_differences, find_differing_flags, find_references, group_by_settings
+from storage.comparison import (
+    compute_reference_accuracies,
+    describe_reference_differences,
+    find_differing_flags,
+    find_references,
+    group_by_settings,
+)
 from storage.results import Results, read_finished_runs, read_run_file
 from support.command import build_parser, run_command
 from support.errors import UserError
@@ -88,29 +93,25 @@ def find_baseline(run: Results, sft_runs: Sequence[Results]) -> Results | None:
     return next((other for other in sft_runs if set(find_differing_flags(run, other)) <= allowed_flags), None)
 
 
-def compute_reference_values(
-    references: list[list[Results]], seeds: set[int]
-) -> tuple[list[dict[str, float]], list[str]]:
-    """Return the values of each seed that has all domains, preferring `seeds`, and the name of each missing run."""
-    runs_by_seed = defaultdict(list)
-    for group in references:
-        for run in group:
-            runs_by_seed[run["seed"]].append(run)
-    missing_runs = []
-    for seed in sorted(runs_by_seed.keys() & seeds):
-        absent_groups = [group for group in references if all(run["seed"] != seed for run in group)]
-        missing_runs += [f"Reference --order {group[0]['order'][0]} --seed {seed}" for group in absent_groups]
-    complete_seeds = [seed for seed, runs in runs_by_seed.items() if len(runs) == len(references)]
-    if not complete_seeds:
-        raise UserError("--reference needs a seed that has a run for every domain")
+def compute_reference_values(references: list[list[Results]], seeds: set[int]) -> list[dict[str, float]]:
+    """Return the values for each of `seeds` that every domain has. Without any, return one mean over all runs."""
     all_values = []
-    for seed in [seed for seed in complete_seeds if seed in seeds] or complete_seeds:
-        runs = runs_by_seed[seed]
-        values = {"accuracy": mean(run["accuracy"][0][0] for run in runs)}
-        if all("train_seconds" in run for run in runs):
-            values["seconds"] = mean(run["train_seconds"][0] for run in runs)
-        all_values.append(values)
-    return all_values, missing_runs
+    for seed in sorted(seeds):
+        runs = [run for group in references for run in group if run["seed"] == seed]
+        if len(runs) == len(references):
+            values = {"accuracy": mean(run["accuracy"][0][0] for run in runs)}
+            if all("train_seconds" in run for run in runs):
+                values["seconds"] = mean(run["train_seconds"][0] for run in runs)
+            all_values.append(values)
+    return all_values or [{"accuracy": mean(compute_reference_accuracies(references))}]
+
+
+def list_missing_references(references: list[list[Results]], seeds: set[int]) -> list[str]:
+    names = []
+    for group in references:
+        missing_seeds = sorted(seeds - {run["seed"] for run in group})
+        names += [f"--order {group[0]['order'][0]} --seed {seed}" for seed in missing_seeds]
+    return names
 
 
 def build_summary(runs: Sequence[Results], reference_runs: Sequence[Results], split: str) -> Table:
@@ -134,8 +135,10 @@ def build_summary(runs: Sequence[Results], reference_runs: Sequence[Results], sp
 
     if reference_runs:
         references = find_references(reference_runs, runs, split)
-        all_values, missing_references = compute_reference_values(references, {seed for _, seed in trials})
-        missing_runs += missing_references
+        seeds = {seed for _, seed in trials}
+        all_values = compute_reference_values(references, seeds)
+        if missing_references := list_missing_references(references, seeds):
+            notes.append(f"Reference lacks these runs: {'; '.join(missing_references)}.")
         note = max((describe_reference_differences(run, references) for run in runs), key=len)
         rows.append((f"Reference{note.replace('Reference ', '')}", len(all_values), compute_figures(all_values)))
     if missing_runs:

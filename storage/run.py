@@ -43,13 +43,7 @@ from storage.settings import (
 )
 from support.backbone import load_processor
 from support.config import Config
-from support.distributed import (
-    gather_objects,
-    get_device,
-    get_rank,
-    print0,
-    resolve_precision,
-)
+from support.distributed import gather_objects, get_device, get_rank, print0, resolve_precision
 from support.errors import Interrupted, UserError
 from support.filesystem import convert_write_errors, hold_lock
 from support.signals import StopSignals
@@ -118,8 +112,12 @@ class Run:
             self.is_locked = True
 
     def check_is_unused(self) -> None:
-        if any(path for pattern in ("*.pt", "log.jsonl", "results.json") for path in self.directory.glob(pattern)):
-            raise UserError(f"{self.directory} holds checkpoints or a log of another run: change --out")
+        if any(
+            path
+            for pattern in ("*.pt", "log.jsonl", "results.json", "router.json")
+            for path in self.directory.glob(pattern)
+        ):
+            raise UserError(f"{self.directory} holds checkpoints or other files of another run: change --out")
 
     def read_directory(self) -> None:
         """Read results.json and resume.pt, under the lock unless the run is finished and so never written."""

@@ -61,7 +61,8 @@ def test_reference_has_spread_over_complete_seeds(runs, write_results, run_summa
     references = [write_results([[50 + 10 * seed]], domain, "sft", seed) for seed in (0, 1) for domain in "ab"]
     assert parse_table(run_summary(*runs, "--reference", *references))["Reference"][:2] == ["2", "55.0 ± 7.1"]
     output = run_summary(*runs, "--reference", *references[:-1])
-    assert parse_table(output)["Reference"][:2] == ["1", "50.0"] and "Reference --order b --seed 1" in output
+    assert parse_table(output)["Reference"][:2] == ["1", "50.0"] and "runs: --order b --seed 1." in output
+    assert parse_table(run_summary(*runs, "--reference", references[0], references[3]))["Reference"][1] == "55.0"
 
 
 def test_name_stays_text_in_csv_and_latex(write_results, run_summary):
