@@ -112,11 +112,8 @@ class Run:
             self.is_locked = True
 
     def check_is_unused(self) -> None:
-        if any(
-            path
-            for pattern in ("*.pt", "log.jsonl", "results.json", "router.json")
-            for path in self.directory.glob(pattern)
-        ):
+        patterns = ("*.pt", "log.jsonl", "results.json", "router.json")
+        if any(path for pattern in patterns for path in self.directory.glob(pattern)):
             raise UserError(f"{self.directory} holds checkpoints or other files of another run: change --out")
 
     def read_directory(self) -> None:
