@@ -40,7 +40,7 @@ def write_annotations(domain_directory: Path, fraction: float) -> None:
         for index in range(int(question_count * fraction)):
             question = " ".join(rng.choices(WORDS, k=word_count))
             image_id = str(index % image_count)
-            record = {"question": question, "answer": str(index % answer_count)}
+            record: dict[str, object] = {"question": question, "answer": str(index % answer_count)}
             record |= {"image_filename": f"{image_id}.jpg"} if is_clevr else {"imageId": image_id}
             record["program" if is_clevr else "semantic"] = program
             separator = "," if index else ""
