@@ -52,8 +52,10 @@ def select_records(
 ) -> list[Record]:
     """Return the records of the split `name`. "validation" has `validation_size`, on images that "train" omits."""
     records = annotations.records
-    groups = [record.image for record in records] if by_image else range(len(records))
-    held_out_indices = select_held_out(groups, validation_size) if validation_size else []
+    held_out_indices = []
+    if validation_size:
+        groups = [record.image for record in records] if by_image else range(len(records))
+        held_out_indices = select_held_out(groups, validation_size)
     if len(held_out_indices) == len(records):
         raise UserError(
             f"--validation-size {validation_size} holds out the images of all {len(records)} questions "

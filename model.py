@@ -77,13 +77,16 @@ class VQAModel(nn.Module):
         self.answers_by_domain[domain] = answers
         self.offsets.append(Offsets())
 
+    def get_head_index(self, domain: str) -> int:
+        return list(self.answers_by_domain).index(domain)
+
     def apply_offsets(self, k: int) -> AbstractContextManager[None]:
         """Inside the block, the encoder is that of domain `k`."""
         return self.offsets[k].apply_to(self.vilt)
 
     def compute_logits(self, batch: Batch, domain: str, counterfactual: bool = False) -> Tensor:
         """Answer as a question of `domain`. Returns a logit for each of its answers."""
-        k = list(self.answers_by_domain).index(domain)
+        k = self.get_head_index(domain)
         with self.apply_offsets(k):
             return self.heads[k](self(batch, counterfactual))
 

@@ -15,12 +15,11 @@ from statistics import mean
 from typing import Any
 
 import evaluate
-from data import Samples, Split
+from data import Samples, Split, assign_labels
 from model import VQAModel
 from storage.checkpoints import load_model
 from storage.results import Results, read_results
 from storage.splits import open_stored_split
-from support.answers import find_majority_answers
 from support.command import build_parser, run_command
 from support.errors import UserError
 from support.filesystem import convert_write_errors
@@ -44,9 +43,10 @@ def list_lookup_keys(question: str) -> list[tuple[str, str]]:
 def compute_question_only_floor(train_split: Split, test_split: Split) -> float:
     """Return the accuracy of the most frequent training answer for a question's first lookup key that has one."""
     answer_counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for record, votes in zip(train_split.records, train_split.votes, strict=True):
+    train_answers, labels = assign_labels(train_split.votes)
+    for record, label in zip(train_split.records, labels.tolist(), strict=True):
         for key in list_lookup_keys(record.question):
-            answer_counts[key][find_majority_answers(votes)[0]] += 1
+            answer_counts[key][train_answers[label]] += 1
     answer_by_key = {key: counts.most_common(1)[0][0] for key, counts in answer_counts.items()}
     answers = []
     for record in test_split.records:

@@ -57,7 +57,7 @@ IMAGE_MODULE_IMPORTS = (
 
 def export_model(model: VQAModel, domain: str, output_directory: Path) -> None:
     answers = model.answers_by_domain[domain]
-    k = list(model.answers_by_domain).index(domain)
+    k = model.get_head_index(domain)
     config = copy.deepcopy(model.processor.config)
     config.id2label = dict(enumerate(answers))
     config.label2id = {answer: label for label, answer in enumerate(answers)}

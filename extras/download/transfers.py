@@ -3,7 +3,7 @@
 import os
 import posixpath
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from data import select_records
 from extras.download import transport
 from extras.download.archives import DATASETS, Archive
-from support.dataset_layouts import list_candidate_paths, read_annotations, resolve_image_path
+from support.dataset_layouts import list_candidate_paths, read_annotations
 from support.errors import MissingDataError, UserError
 
 SPLITS = ("train", "test")
@@ -23,6 +23,9 @@ class Domain(NamedTuple):
     limits: dict[str, int | None]  # by split
     validation_size: int
 
+    def has_image(self, candidate_paths: list[str]) -> bool:
+        return any(os.path.isfile(self.directory / path) for path in candidate_paths)
+
     def find_missing_images(self, split: str) -> list[list[str]]:
         """Return the candidate paths, relative to `directory`, of each absent image that the split uses."""
         annotations = read_annotations(self.directory, split)
@@ -30,11 +33,9 @@ class Domain(NamedTuple):
         records = select_records(annotations, split, self.limits[split], validation_size)
         if validation_size:
             records += select_records(annotations, "validation", None, validation_size)
-        images = {record.image for record in records}
-        missing_images = sorted(
-            image for image in images if not os.path.isfile(resolve_image_path(self.directory, annotations, image))
-        )
-        return [list_candidate_paths(annotations, image) for image in missing_images]
+        images = sorted({record.image for record in records})
+        all_candidate_paths = [list_candidate_paths(annotations, image) for image in images]
+        return [paths for paths in all_candidate_paths if not self.has_image(paths)]
 
 
 class Transfer(NamedTuple):
@@ -120,23 +121,25 @@ def has_annotations(directory: Path, archive: Archive) -> bool:
     return all(any(any(directory.glob(pattern + name)) for pattern in patterns) for name in archive.annotation_files)
 
 
-def plan_image_transfers(domain: Domain, build_transfer: Callable[..., Transfer]) -> list[Transfer]:
+def build_transfer(domain: Domain, archive: Archive, mirror: str | None, missing_images: list[list[str]]) -> Transfer:
+    url = f"{mirror.rstrip('/')}/{domain.directory.name}/{archive.name}" if mirror else archive.url
+    with add_manual_remedy(domain, archive):
+        return Transfer(domain, archive, transport.probe_url(url), missing_images)
+
+
+def plan_image_transfers(domain: Domain, mirror: str | None) -> list[Transfer]:
     missing_images_by_split = {split: domain.find_missing_images(split) for split in SPLITS}
     transfers = []
     for archive in DATASETS[domain.directory.name].archives:
         missing_images = [paths for split in archive.image_splits for paths in missing_images_by_split[split]]
         if missing_images:
-            transfers.append(build_transfer(domain, archive, missing_images))
+            transfers.append(build_transfer(domain, archive, mirror, missing_images))
     return transfers
 
 
 def check_images_exist(transfer: Transfer) -> None:
-    directory = transfer.domain.directory
-    absent_paths = {
-        directory / paths[0]
-        for paths in transfer.missing_images
-        if not any((directory / path).is_file() for path in paths)
-    }
+    domain = transfer.domain
+    absent_paths = {domain.directory / paths[0] for paths in transfer.missing_images if not domain.has_image(paths)}
     if absent_paths:
         raise MissingDataError(f"{transfer.remote.url} lacks {len(absent_paths)} image(s), such as {min(absent_paths)}")
 
@@ -144,21 +147,15 @@ def check_images_exist(transfer: Transfer) -> None:
 def download_domain(domain: Domain, mirror: str | None) -> None:
     """Fetch the annotations, since they determine the images, and then the missing images."""
     data_directory = domain.directory.parent
-
-    def build_transfer(domain: Domain, archive: Archive, missing_images: list[list[str]]) -> Transfer:
-        url = f"{mirror.rstrip('/')}/{domain.directory.name}/{archive.name}" if mirror else archive.url
-        with add_manual_remedy(domain, archive):
-            return Transfer(domain, archive, transport.probe_url(url), missing_images)
-
     archives = DATASETS[domain.directory.name].archives
     if missing_archives := [archive for archive in archives if not has_annotations(domain.directory, archive)]:
-        annotation_transfers = [build_transfer(domain, archive, []) for archive in missing_archives]
+        annotation_transfers = [build_transfer(domain, archive, mirror, []) for archive in missing_archives]
         expected_transfers = [
-            build_transfer(domain, archive, []) for archive in archives if not archive.annotation_files
+            build_transfer(domain, archive, mirror, []) for archive in archives if not archive.annotation_files
         ]
         run_transfers(annotation_transfers, data_directory, expected_transfers)
 
-    image_transfers = plan_image_transfers(domain, build_transfer)
+    image_transfers = plan_image_transfers(domain, mirror)
     run_transfers(image_transfers, data_directory)
     for transfer in image_transfers:
         check_images_exist(transfer)
