@@ -232,9 +232,8 @@ def train_epochs(step: Step, run: Run) -> None:
                     terms = ddp_step(batch)
                 loss = torch.stack(list(terms.values())).sum()
                 loss.backward()
-                if (
-                    step_index == 0
-                ):  # student = teacher: the old heads' gradient is rounding noise, which Adam scales up
+                if step_index == 0:
+                    # The student equals the teacher, so the old heads' gradient is rounding noise that Adam scales up.
                     step.student.heads[: step.t].zero_grad(set_to_none=False)
                 step.update(optimizer)
                 optimizer.zero_grad()
