@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from data import Batch, Samples
@@ -60,8 +61,9 @@ class EWC(Step):
     config_class = EWCConfig
 
     def penalty(self, batch: Batch, features: Tensor) -> dict[str, Tensor]:
-        displacement = flatten_encoder_parameters(self.student) - self.memory["anchor"]
-        return {"ewc": self.args.weight / 2 * (self.memory["fisher"] * displacement**2).sum()}
+        theta = flatten_encoder_parameters(self.student)
+        squared_displacement = F.mse_loss(theta, self.memory["anchor"], reduction="none")  # fewer temporaries
+        return {"ewc": self.args.weight / 2 * (self.memory["fisher"] * squared_displacement).sum()}
 
     def end_domain(self) -> None:
         theta = flatten_encoder_parameters(self.student).detach()
