@@ -46,9 +46,16 @@ def find_differing_flags(run: Results, other: Results) -> list[str]:
     return flag_names + ["the held-out split"] * ("held_out_by_image" in keys)
 
 
+def select_shared_keys(run: Results) -> set[str]:
+    """Return the keys in which `run` is compared with other methods. The rest are compared within its method."""
+    flags = get_flags()
+    method_keys = {key for key, flag in flags.items() if flag["scope"] == "method"}
+    default_keys = {key for key in method_keys if run.settings.get(key) == flags[key]["default"]}
+    return flags.keys() - default_keys - {"lambda_f", "weight"}
+
+
 def name_runs(runs: Sequence[Results]) -> list[str]:
     """Return each run's method, followed by the flags whose values differ among `runs`, which share their domains."""
-    shared_keys = get_flags().keys() - {"lambda_f", "weight"}  # the other keys are compared within a method
     attributes = [get_attributes(run) for run in runs]
     differences = [[find_differing_keys(first, second) for second in attributes] for first in attributes]
 
@@ -64,6 +71,7 @@ def name_runs(runs: Sequence[Results]) -> list[str]:
 
     names = []
     for index, run in enumerate(runs):
+        shared_keys = select_shared_keys(run)
         keys = set()
         for other, differing_keys in zip(runs, differences[index], strict=True):
             keys |= {key for key in differing_keys if key in shared_keys or other["method"] == run["method"]}

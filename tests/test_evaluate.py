@@ -96,6 +96,13 @@ def test_pooling_compares_checksums_not_paths(write_results, run_evaluate, all_c
     assert [row[0] for row in parse_table(run_evaluate(*runs)).values()][2:] == expected
 
 
+def test_label_omits_default_method_flag_that_only_other_methods_change(write_results, run_evaluate):
+    weights = [("sft", 1.0), ("lwf", 30.0), ("scd", 1.0), ("scd", 100.0)]
+    runs = [write_results([[50]], "a", method, lambda_l=lambda_l) for method, lambda_l in weights]
+    expected = ["sft", "lwf --lambda-l 30.0", "scd --lambda-l 1.0", "scd --lambda-l 100.0"]
+    assert list(parse_table(run_evaluate(*runs)))[2:] == expected
+
+
 def test_backbones_with_different_image_sizes_are_not_pooled(run_training, run_evaluate, tmp_path):
     runs = []
     for seed, shortest_edge in enumerate((24, 24, 32)):
