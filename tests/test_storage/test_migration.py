@@ -6,8 +6,18 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from helpers import PROJECT_DIRECTORY, interrupt_after, read_jsonl, read_results_json, write_image, write_jsonl
+from helpers import (
+    PROJECT_DIRECTORY,
+    interrupt_after,
+    parse_table,
+    read_jsonl,
+    read_results_json,
+    write_domain,
+    write_image,
+    write_jsonl,
+)
 
+from extras import router
 from extras.methods.ewc import EWC, EWCConfig
 from support.config import declare_flag
 from support.errors import UserError
@@ -81,6 +91,41 @@ def test_0_2_run_resumes_and_grows_under_its_own_rules(run_training, run_evaluat
     log = read_jsonl(run_directory / "log.jsonl")
     assert len(log) == 12 and (log[-1]["ce"], log[-1]["scdl"]) == pytest.approx((1.349869, 0.002157), rel=2e-3)
     assert run_evaluate(run_directory, "--recompute") == run_evaluate(run_directory)
+
+
+def test_0_3_run_opens_resumes_and_grows_with_its_split_and_router(
+    run_training, run_evaluate, data_directory, tmp_path, capsys
+):
+    """A lora run on a,b,c with --validation-size 5, stopped inside c, with a router.json of a and b.
+
+    The expected values are those that 0.3.0 gave when it continued the run.
+    """
+    run_directory = tmp_path / "run"
+    with zipfile.ZipFile(PROJECT_DIRECTORY / "tests/format-1-run-0.3.0.zip") as archive:
+        archive.extractall(run_directory)
+    write_domain(data_directory / "d", seed=3)
+    for path in data_directory.glob("*/train.jsonl"):  # each image has two names, which 0.3.0 held out separately
+        records = [item | {"image": f"{'./' * (i % 2)}train/{i // 2}.png"} for i, item in enumerate(read_jsonl(path))]
+        write_jsonl(path, records)
+    for flags in ([], ["--validation"]):
+        stored_matrix = run_evaluate(run_directory, *flags)
+        assert run_evaluate(run_directory, *flags, "--recompute", "--data", data_directory) == stored_matrix
+    stored_summaries = json.loads((run_directory / "router.json").read_text())["summaries"]
+
+    flags = ["--method", "lora", "--rank", 2, "--lr", 0.01, "--validation-size", 5, "--backbone", "backbone"]
+    run_training(*flags)
+    run_training(*flags, "--order", "a,b,c,d")
+    results = read_results_json(run_directory)
+    assert results["checksums"]["validation"] == [4136413869, 42216650, 3807305418, 395680093]
+    assert results["validation_accuracy"][-1] == [20, 0, 0, 20]
+    losses = [line["ce"] for line in read_jsonl(run_directory / "log.jsonl")]
+    assert len(losses) == 16 and (losses[11], losses[15]) == pytest.approx((1.735111, 1.603808), rel=2e-3)
+
+    capsys.readouterr()
+    router.main([str(run_directory)])
+    assert list(parse_table(capsys.readouterr().out))[2:] == [*"abcd", "(mean)"]
+    summaries = json.loads((run_directory / "router.json").read_text())["summaries"]
+    assert {domain: summaries[domain] for domain in "ab"} == stored_summaries
 
 
 def remove_data_rules(run_directory):
