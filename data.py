@@ -35,7 +35,7 @@ def select_subset(size: int, limit: int | None, excluded_indices: Collection[int
     return sorted(indices[:limit])
 
 
-def select_held_out(groups: Sequence[Hashable], minimum_count: int) -> list[int]:
+def select_validation_indices(groups: Sequence[Hashable], minimum_count: int) -> list[int]:
     """Return the indices of whole groups, until there are `minimum_count`. `groups` has each index's group."""
     indices_by_group = defaultdict(list)
     for index in reversed(permute_indices(len(groups))):
@@ -55,7 +55,7 @@ def select_records(
     held_out_indices = []
     if validation_size:
         groups = [record.image for record in records] if by_image else range(len(records))
-        held_out_indices = select_held_out(groups, validation_size)
+        held_out_indices = select_validation_indices(groups, validation_size)
     if len(held_out_indices) == len(records):
         raise UserError(
             f"--validation-size {validation_size} holds out the images of all {len(records)} questions "

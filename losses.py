@@ -120,7 +120,7 @@ def ckd_loss(student_features: Tensor, teacher_features: Tensor) -> Tensor:
 
 
 def irk_log_probs(ranked_logits: Tensor, tau: float | Tensor, top_c: int = 3) -> Tensor:
-    """Eq. 7, instance-relevant knowledge:  log [ p_1, …, p_C, Σ_{i>C} p_i ],  p = softmax(z / τ).
+    """Eq. 7, instance-relevant knowledge (IRK):  log [ p_1, …, p_C, Σ_{i>C} p_i ],  p = softmax(z / τ).
 
     The probabilities of the C most likely answers, and the total of all others.
     Logits are (B, A), their columns ordered from the teacher's best answer to its worst.
@@ -136,7 +136,7 @@ def irk_log_probs(ranked_logits: Tensor, tau: float | Tensor, top_c: int = 3) ->
 
 
 def drk_log_probs(ranked_logits: Tensor, tau: float | Tensor, top_c: int = 3) -> Tensor:
-    """Eq. 8, domain-relevant knowledge:  log q,  q = softmax( [z_{C+1}, …, z_A] / τ ).
+    """Eq. 8, domain-relevant knowledge (DRK):  log q,  q = softmax( [z_{C+1}, …, z_A] / τ ).
 
     The distribution over the remaining answers, renormalised to sum to 1.
     Logits are ordered as for Eq. 7. The result is (B, A − C), empty when C ≥ A.
@@ -163,7 +163,9 @@ def scdl_loss(
 
     Eq. 9 with a temperature for each kind of knowledge and each sample, from Eq. 11.
     Logits are (B, A), α and β are (B,); α² and β² apply before the mean over the batch.
-    The teacher's top C split both models' answers. C ≥ A leaves Eq. 4 at α; C = 0 leaves the DRK.
+    The teacher's ranking decides, for both models, which C answers are the top ones.
+    If the head has at most C answers, none is left for the second term, and the loss is Eq. 4 at
+    temperature α. If C is 0, only the second term remains.
     """
     _check_shapes(student_logits, teacher_logits)
     z_hat, ranking = _prepare_logits(teacher_logits.detach()).sort(dim=1, descending=True, stable=True)

@@ -131,7 +131,10 @@ def corrupt_tokens(tokens: Tokens, scores: Tensor, top_k: int) -> Tokens:
 
 
 def draw_random_scores(batch: Batch, tokens: Tokens) -> Tensor:
-    """Fig. 7's control: uniform scores (B, T) in place of attention. A sample's do not depend on its batch."""
+    """Fig. 7's control: uniformly random scores (B, T), so that `corrupt_tokens` removes random tokens.
+
+    Each sample has its own generator, so its scores are the same however the batch is divided among processes.
+    """
     seed = int(torch.randint(2**31, ()))
     sample_scores = [
         np.random.default_rng([seed, sample_index]).random(token_count)

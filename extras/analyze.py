@@ -54,7 +54,9 @@ def compute_question_only_floor(train_split: Split, test_split: Split) -> float:
     return evaluate.score_answers(answers, test_split.votes)
 
 
-def describe_floor(model: VQAModel, results: Results, test_split: Split, data_directory: Path | None) -> str:
+def format_question_only_floor(
+    model: VQAModel, results: Results, test_split: Split, data_directory: Path | None
+) -> str:
     try:
         train_split, _ = open_stored_split(results, test_split.domain, "train", model.processor, data_directory)
     except UserError:
@@ -126,7 +128,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for domain in results.finished_domains:
             split, samples = open_stored_split(results, domain, "test", model.processor, args.data)
             predictions = predict_domain(model, split, samples)
-            floor = describe_floor(model, results, split, args.data)
+            floor = format_question_only_floor(model, results, split, args.data)
             print(f"{format_domain_table(domain, predictions)}\n\n{floor}\n", flush=True)
             all_predictions += predictions
         if args.predictions:

@@ -129,14 +129,14 @@ def evaluate_domain(model: VQAModel, samples: Samples, summaries: dict[str, Summ
 
 def evaluate_router(results: Results, model: VQAModel, summaries: dict[str, Summary], data: Path | None) -> str:
     """Return the table, and store its last column for extras.summary."""
-    figures = {}
+    percentages = {}
     for domain in summaries:
         _, samples = open_stored_split(results, domain, "test", model.processor, data)
-        figures[domain] = evaluate_domain(model, samples, summaries)
-    content = {"format": FORMAT_VERSION, "summaries": summaries, "accuracy": [row[-1] for row in figures.values()]}
+        percentages[domain] = evaluate_domain(model, samples, summaries)
+    content = {"format": FORMAT_VERSION, "summaries": summaries, "accuracy": [row[-1] for row in percentages.values()]}
     write_run_file(results.directory / "router.json", content)
-    means = [mean(column) for column in zip(*figures.values(), strict=True)]
-    rows = [[label, *(f"{value:.2f}" for value in row)] for label, row in [*figures.items(), ("(mean)", means)]]
+    means = [mean(column) for column in zip(*percentages.values(), strict=True)]
+    rows = [[label, *(f"{value:.2f}" for value in row)] for label, row in [*percentages.items(), ("(mean)", means)]]
     return format_markdown_table([["Domain", "Recognised", "Accuracy with the label", "Without"], *rows])
 
 

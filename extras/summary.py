@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import mean, stdev
 
 import evaluate
-from extras.table_formats import FORMATTERS, Figure, Table
+from extras.table_formats import FORMATTERS, Statistic, Table
 from storage.comparison import (
     compute_reference_accuracies,
     describe_reference_differences,
@@ -76,15 +76,15 @@ def compute_run_values(run: Results, split: str) -> dict[str, float]:
     return values
 
 
-def compute_figures(all_values: Sequence[dict[str, float]]) -> dict[str, Figure]:
+def compute_statistics(all_values: Sequence[dict[str, float]]) -> dict[str, Statistic]:
     """Return the mean and the spread of each value that all runs have."""
-    figures = {}
+    statistics = {}
     for key in HEADINGS:
         if all(key in values for values in all_values):
             column = [values[key] for values in all_values]
             divisor = len(column) ** 0.5 if key == "gain" else 1
-            figures[key] = Figure(mean(column), stdev(column) / divisor if len(column) > 1 else None)
-    return figures
+            statistics[key] = Statistic(mean(column), stdev(column) / divisor if len(column) > 1 else None)
+    return statistics
 
 
 def find_baseline(run: Results, sft_runs: Sequence[Results]) -> Results | None:
@@ -129,7 +129,7 @@ def build_summary(runs: Sequence[Results], reference_runs: Sequence[Results], sp
             if group[trial]["method"] != "sft" and (baseline := find_baseline(group[trial], sft_runs)):
                 values["gain"] = values["accuracy"] - mean(baseline["accuracy"][-1])
             all_values.append(values)
-        rows.append((name, len(trials), compute_figures(all_values)))
+        rows.append((name, len(trials), compute_statistics(all_values)))
         if sft_runs and group[trials[0]]["method"] != "sft" and "gain" not in rows[-1][2]:
             notes.append(f"No sft run has the training flags of {name}.")
 
@@ -140,10 +140,10 @@ def build_summary(runs: Sequence[Results], reference_runs: Sequence[Results], sp
         if missing_references := list_missing_references(references, seeds):
             notes.append(f"Reference lacks these runs: {'; '.join(missing_references)}.")
         note = max((describe_reference_differences(run, references) for run in runs), key=len)
-        rows.append((f"Reference{note.replace('Reference ', '')}", len(all_values), compute_figures(all_values)))
+        rows.append((f"Reference{note.replace('Reference ', '')}", len(all_values), compute_statistics(all_values)))
     if missing_runs:
         notes.append(f"Each row omits the orders and seeds of these missing runs: {'; '.join(missing_runs)}.")
-    headings = {key: heading for key, heading in HEADINGS.items() if any(key in figures for *_, figures in rows)}
+    headings = {key: heading for key, heading in HEADINGS.items() if any(key in statistics for *_, statistics in rows)}
     return Table(headings, rows, notes)
 
 

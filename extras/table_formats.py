@@ -11,27 +11,27 @@ LATEX_ESCAPES |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\
 LATEX_ESCAPES |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
 
 
-class Figure(NamedTuple):
+class Statistic(NamedTuple):
     mean: float
     spread: float | None  # None for a single run
 
 
 class Table(NamedTuple):
     headings: dict[str, str]  # by key
-    rows: list[tuple[str, int, dict[str, Figure]]]  # a name, a run count, and figures by key
+    rows: list[tuple[str, int, dict[str, Statistic]]]  # a name, a run count, and statistics by key
     notes: list[str]
 
 
-def format_figure(figure: Figure | None) -> str:
-    if figure is None:
+def format_statistic(statistic: Statistic | None) -> str:
+    if statistic is None:
         return ""
-    return f"{figure.mean:z.1f}" if figure.spread is None else f"{figure.mean:z.1f} ± {figure.spread:.1f}"
+    return f"{statistic.mean:z.1f}" if statistic.spread is None else f"{statistic.mean:z.1f} ± {statistic.spread:.1f}"
 
 
 def list_cells(table: Table) -> list[list[str]]:
     rows = [["Method", "Runs", *table.headings.values()]]
-    for name, run_count, figures in table.rows:
-        rows.append([name, str(run_count), *(format_figure(figures.get(key)) for key in table.headings)])
+    for name, run_count, statistics in table.rows:
+        rows.append([name, str(run_count), *(format_statistic(statistics.get(key)) for key in table.headings)])
     return rows
 
 
@@ -40,16 +40,16 @@ def format_markdown(table: Table) -> str:
 
 
 def format_csv(table: Table) -> str:
-    """Each figure has a column for its mean and one for its spread."""
+    """Each statistic has a column for its mean and one for its spread."""
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
     header = ["Method", "Runs"]
     for key, heading in table.headings.items():
         header += [heading, f"{heading} {'SE' if key == 'gain' else 'SD'}"]
     writer.writerow(header)
-    for name, run_count, figures in table.rows:
+    for name, run_count, statistics in table.rows:
         is_formula = name.lstrip().startswith(("=", "+", "-", "@"))  # a spreadsheet would evaluate it
-        numbers = [number for key in table.headings for number in figures.get(key, (None, None))]
+        numbers = [number for key in table.headings for number in statistics.get(key, (None, None))]
         cells = ["" if number is None else f"{number:z.3f}" for number in numbers]
         writer.writerow([f"'{name}" if is_formula else name, run_count, *cells])
     return output.getvalue().removesuffix("\n")

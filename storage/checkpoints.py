@@ -21,7 +21,7 @@ UNRESTORABLE_CAUSE = (
 )
 
 
-def load_verified(file: BinaryIO) -> Any:
+def load_torch_file(file: BinaryIO) -> Any:
     """A .pt file is a zip archive, whose CRCs torch.load does not check."""
     if corrupt_member := zipfile.ZipFile(file).testzip():
         raise ValueError(f"wrong CRC-32 in {corrupt_member}")
@@ -34,7 +34,7 @@ def get_checkpoint_path(results: Results, domain_count: int) -> Path:
 
 
 def read_checkpoint(results: Results, domain_count: int) -> dict[str, Any]:
-    checkpoint = read_run_file(get_checkpoint_path(results, domain_count), load_verified)
+    checkpoint = read_run_file(get_checkpoint_path(results, domain_count), load_torch_file)
     for domain, answers in checkpoint["answers"].items():
         checkpoint["answers"][domain] = migrate_answers(answers, results.settings)
     return checkpoint

@@ -54,7 +54,7 @@ def select_shared_keys(run: Results) -> set[str]:
     return flags.keys() - default_keys - {"lambda_f", "weight"}
 
 
-def name_runs(runs: Sequence[Results]) -> list[str]:
+def build_run_labels(runs: Sequence[Results]) -> list[str]:
     """Return each run's method, followed by the flags whose values differ among `runs`, which share their domains."""
     attributes = [get_attributes(run) for run in runs]
     differences = [[find_differing_keys(first, second) for second in attributes] for first in attributes]
@@ -90,7 +90,7 @@ def group_by_settings(runs: Sequence[Results]) -> dict[str, list[Results]]:
     if any(set(run["order"]) != set(runs[0]["order"]) for run in runs):
         raise UserError("every RUN must have the same domains, in any order: omit the others")
     groups: dict[str, dict[tuple[Any, ...], Results]] = {}
-    for run, name in zip(runs, name_runs(runs), strict=True):
+    for run, name in zip(runs, build_run_labels(runs), strict=True):
         first_run = groups.setdefault(name, {}).setdefault((run["seed"], *run["order"]), run)
         if first_run["accuracy"] != run["accuracy"]:
             raise UserError(f"two runs of {name} with seed {run['seed']} have different results: pass one of them")

@@ -18,7 +18,7 @@ from storage.checkpoints import (
     build_model,
     get_checkpoint_path,
     is_restorable,
-    load_verified,
+    load_torch_file,
     read_checkpoint,
 )
 from storage.checksums import build_domain_entries, compute_processor_checksum, compute_weight_checksum
@@ -36,8 +36,8 @@ from storage.results import (
 )
 from storage.settings import (
     check_settings,
-    explain_altered_first_domain,
     find_changed_keys,
+    find_first_domain_change,
     get_settings,
     inherit_settings,
 )
@@ -67,7 +67,7 @@ class Run:
         self.signals = StopSignals()
         self.exit_stack = ExitStack()
         self.is_locked = False
-        self.seconds = 0.0  # the domain's training time up to `start_time`
+        self.train_seconds = 0.0  # the domain's training time up to `start_time`
         self.start_time = time.perf_counter()
 
     @property
@@ -111,7 +111,7 @@ class Run:
             self.exit_stack.enter_context(hold_lock(self.directory / "run.lock"))
             self.is_locked = True
 
-    def check_is_unused(self) -> None:
+    def check_directory_is_unused(self) -> None:
         patterns = ("*.pt", "log.jsonl", "results.json", "router.json")
         if any(path for pattern in patterns for path in self.directory.glob(pattern)):
             raise UserError(f"{self.directory} holds checkpoints or other files of another run: change --out")
@@ -120,14 +120,14 @@ class Run:
         """Read results.json and resume.pt, under the lock unless the run is finished and so never written."""
         self.is_resumed = (self.directory / "results.json").exists()
         if not self.is_resumed:
-            self.check_is_unused()
+            self.check_directory_is_unused()
             return
         self.results = read_results_file(self.directory)
         if self.remaining_domains or self.results["order"] != self.results.finished_domains:
             self.acquire_lock()
             self.results = read_results_file(self.directory)  # the lock's last holder may have written since
         if (self.directory / "resume.pt").exists():
-            state = read_run_file(self.directory / "resume.pt", load_verified, "delete it to restart the domain")
+            state = read_run_file(self.directory / "resume.pt", load_torch_file, "delete it to restart the domain")
             if state["stage"] > len(self.results.finished_domains):
                 self.resume_state = migrate_resume_state(state)
 
@@ -149,7 +149,7 @@ class Run:
             settings = get_settings(self.config)
             self.results |= {key: settings.pop(key) for key in TOP_LEVEL_SETTINGS}
             self.results["settings"] = settings
-            self.results["plain_first_domain"] = not explain_altered_first_domain(self.config.step_class)
+            self.results["plain_first_domain"] = not find_first_domain_change(self.config.step_class)
         if drops_domains:
             self.log.byte_count = read_checkpoint(self.results, len(self.config.order))["log_bytes"]
             self.log.write_text("")
@@ -195,7 +195,7 @@ class Run:
             self.directory.mkdir(parents=True, exist_ok=True)
             self.acquire_lock()
             if not self.is_resumed:
-                self.check_is_unused()
+                self.check_directory_is_unused()
             if not self.started_domain_count:
                 (self.directory / "resume.pt").unlink(missing_ok=True)  # of a diverged attempt with other settings
                 with convert_write_errors(self.directory / "backbone"):
@@ -205,7 +205,7 @@ class Run:
         self.start_time = time.perf_counter()
 
     def save_checkpoint(self, model: VQAModel) -> None:
-        self.seconds += time.perf_counter() - self.start_time
+        self.train_seconds += time.perf_counter() - self.start_time
         checkpoint: dict[str, Any] = {"model": model.state_dict(), "answers": model.answers_by_domain}
         if not is_restorable(model, checkpoint):
             print0(f"the other commands will refuse this checkpoint: {UNRESTORABLE_CAUSE}")
@@ -223,13 +223,13 @@ class Run:
         row_index = 0 if self.results.pop("stale_memory", False) else len(self.results["accuracy"])
         for name, accuracies in accuracies_by_split.items():
             self.results.setdefault(MATRIX_KEYS[name], [])[row_index:] = [accuracies]
-        self.results["train_seconds"][row_index:] = [self.seconds]
+        self.results["train_seconds"][row_index:] = [self.train_seconds]
         self.write_file("results.json", self.results)
         if get_rank() == 0:
             (self.directory / "resume.pt").unlink(missing_ok=True)
         self.is_resumed = False
         self.resume_state = {}
-        self.seconds = 0.0
+        self.train_seconds = 0.0
         self.start_time = time.perf_counter()
 
     # The progress inside a domain: resume.pt ------------------------------------------------------
@@ -245,7 +245,7 @@ class Run:
                 step.load_state_dict(state.pop("step"))
                 optimizer.load_state_dict(state.pop("optimizer"))
             self.restore_memory_and_log(state)
-            self.seconds = state["seconds"]
+            self.train_seconds = state["seconds"]
             step_count = state["epoch"] * steps_per_epoch + state["batch_index"]
         self.log.begin_domain(step.samples.domain, self.config, steps_per_epoch, step_count)
         if self.is_resumed:
@@ -282,7 +282,7 @@ class Run:
     def save_progress(self, step: nn.Module, optimizer: torch.optim.Optimizer, step_count: int) -> None:
         if not torch.stack([parameter.isfinite().all() for parameter in step.parameters()]).all():
             raise FloatingPointError(f"weights are not finite after step {step_count} of {self.log.domain}")
-        self.seconds += time.perf_counter() - self.start_time
+        self.train_seconds += time.perf_counter() - self.start_time
         generator_states = {"cpu": torch.get_rng_state()}
         if get_device().type == "cuda":
             generator_states["cuda"] = torch.cuda.get_rng_state()
@@ -290,7 +290,7 @@ class Run:
             "stage": len(self.results.finished_domains) + 1,
             "epoch": step_count // self.log.steps_per_epoch,
             "batch_index": step_count % self.log.steps_per_epoch,
-            "seconds": self.seconds,
+            "seconds": self.train_seconds,
             "normalized_labels": self.resume_state.get("normalized_labels", True),
             "generator_states": generator_states,
             "step": step.state_dict(),

@@ -54,7 +54,7 @@ def find_changed_keys(results: Results, config: Config, started_domain_count: in
     return changed_keys
 
 
-def explain_altered_first_domain(step_class: type) -> str:
+def find_first_domain_change(step_class: type) -> str:
     """Return why `step_class` may not learn the first domain by plain fine-tuning, or "" if it does."""
     for ancestor in step_class.__mro__:
         if "plain_first_domain" in vars(ancestor):
@@ -75,7 +75,7 @@ def check_settings(results: Results, config: Config, started_domain_count: int) 
     training_keys = [key for key in changed_keys if flags[key]["scope"] == "training"]
 
     if started_domain_count == 1 and len(config.order) > len(finished_domains):  # the first domain may be shared
-        cause = explain_altered_first_domain(config.step_class)
+        cause = find_first_domain_change(config.step_class)
         if not results.get("plain_first_domain", results["method"] == config.method):
             cause = f"the first domain of {results['method']} is not marked as plain fine-tuning"
         if not cause and not training_keys:

@@ -46,7 +46,7 @@ class TimedRun(Run):
 
     def save_progress(self, step: Any, optimizer: Any, step_count: int) -> None:
         super().save_progress(step, optimizer, step_count)
-        self.seconds_by_step_count[step_count] = self.seconds
+        self.seconds_by_step_count[step_count] = self.train_seconds
 
 
 def add_old_head(student: VQAModel) -> VQAModel:
