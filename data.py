@@ -48,24 +48,22 @@ def select_validation_indices(groups: Sequence[Hashable], minimum_count: int) ->
 
 
 def select_records(
-    annotations: Annotations, name: str, limit: int | None, validation_size: int = 0, by_image: bool = True
-) -> list[Record]:
-    """Return the records of the split `name`. "validation" has `validation_size`, on images that "train" omits."""
+    annotations: Annotations, limit: int | None, validation_size: int = 0, image_ids: Sequence[Hashable] = ()
+) -> tuple[list[Record], list[Record]]:
+    """Return at most `limit` records, and `validation_size` more on images that the former omit.
+
+    `image_ids` identifies each record's image. It is needed only with a `validation_size`.
+    """
     records = annotations.records
-    held_out_indices = []
-    if validation_size:
-        groups = [record.image for record in records] if by_image else range(len(records))
-        held_out_indices = select_validation_indices(groups, validation_size)
+    held_out_indices = select_validation_indices(image_ids, validation_size)
     if len(held_out_indices) == len(records):
         raise UserError(
             f"--validation-size {validation_size} holds out the images of all {len(records)} questions "
             f"of {annotations.path}: lower it"
         )
-    if name == "validation":
-        indices = sorted(held_out_indices[:validation_size])
-    else:
-        indices = select_subset(len(records), limit, set(held_out_indices))
-    return [records[index] for index in indices]
+    indices = select_subset(len(records), limit, set(held_out_indices))
+    validation_indices = sorted(held_out_indices[:validation_size])
+    return [records[index] for index in indices], [records[index] for index in validation_indices]
 
 
 # Records → a split --------------------------------------------------------------------------------
@@ -88,10 +86,20 @@ def build_split(directory: Path, annotations: Annotations, name: str, records: l
     return Split(directory.name, name, records, votes, path_by_image, len(annotations.records))
 
 
-def read_split(directory: Path, name: str, limit: int | None = None) -> Split:
-    """Read the "train" or "test" split of the domain in `directory`."""
-    annotations = read_annotations(directory, name)
-    return build_split(directory, annotations, name, select_records(annotations, name, limit))
+def read_splits(
+    directory: Path, source: str, limit: int | None = None, validation_size: int = 0, by_image: bool = True
+) -> dict[str, Split]:
+    """Read the "train" or "test" file of the domain in `directory`, as `source` says.
+
+    Returns the split of that name and, with a `validation_size`, the split "validation".
+    """
+    annotations = read_annotations(directory, source)
+    image_ids = [record.image for record in annotations.records] if by_image else range(len(annotations.records))
+    records, validation_records = select_records(annotations, limit, validation_size, image_ids)
+    splits = {source: build_split(directory, annotations, source, records)}
+    if validation_size:
+        splits["validation"] = build_split(directory, annotations, "validation", validation_records)
+    return splits
 
 
 def assign_labels(question_votes: Sequence[Votes]) -> tuple[list[str], Tensor]:

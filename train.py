@@ -27,14 +27,13 @@ import evaluate
 import losses
 from data import Batch, Samples
 from model import VQAModel, corrupt_tokens, draw_random_scores
-from storage.log import STEP_FIELDS
+from storage.method_checks import merge_terms
 from storage.run import Run
-from storage.startup import check_finished_run, load_model_and_splits
+from storage.startup import check_finished_run, prepare_samples, read_run_splits
 from support.command import run_command
 from support.compilation import compile_encoders
 from support.config import LOGIT_TERMS, Config
 from support.distributed import gather, init_distributed, print0, shard_batches, sum_over_ranks, wrap_in_ddp
-from support.errors import UserError
 from support.flags import parse_config
 
 # The teacher (§3.2, §4.1) -------------------------------------------------------------------------
@@ -70,16 +69,18 @@ class Teacher:
         alpha_range = f"{self.alpha.min():.2f} to {self.alpha.max():.2f}"
         print0(f"{self.samples.domain}: alpha (Eq. 11) has mean {self.alpha.mean():.2f} and range {alpha_range}")
 
+    # For added methods (docs/methods.md). SCD itself needs nothing below. -------------------------
+
     def recall_features(self, batch: Batch) -> Tensor:
         """Return f̂ (B, M) for the whole batch, of which `batch` is this rank's shard."""
-        if len(self.f_hat) == 0:  # for an added method that has none of the paper's terms
+        if len(self.f_hat) == 0:  # run_teacher computes only what the paper's terms in --method need
             self.compute_features()
         return self.f_hat[gather(batch.sample_indices)]
 
     def recall(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """Return f̂ (B, M), α (B,) and β (B,) for the whole batch."""
+        """Return f̂ (B, M), α (B,) and β (B,) for the whole batch, computing them at the first call if necessary."""
         f_hat = self.recall_features(batch)
-        if len(self.alpha) == 0:  # likewise
+        if len(self.alpha) == 0:
             self.compute_temperatures()
         sample_indices = gather(batch.sample_indices)
         return f_hat, self.alpha[sample_indices], self.beta[sample_indices]
@@ -89,17 +90,7 @@ class Teacher:
 
 
 class Step(nn.Module):
-    """The training step on one domain: a batch → the weighted terms whose sum is the loss.
-
-    Another method subclasses this, sets the attributes below and overrides `penalty`, `update` or `end_domain`;
-    see docs/methods.md. What it keeps in `memory` is saved, and passed to the next domain.
-    """
-
-    name = ""  # its --method
-    weight = 1.0  # its default --weight
-    terms: Sequence[str] = ()  # the terms of `forward` that it uses as well
-    config_class = Config  # a subclass declares more flags
-    plain_first_domain = True  # the first domain is plain fine-tuning, so runs of different methods can share it
+    """The training step on one domain: a batch → the weighted terms whose sum is the loss."""
 
     def __init__(
         self, student: VQAModel, teacher: Teacher, samples: Samples, args: Config, memory: dict[str, Tensor]
@@ -109,7 +100,7 @@ class Step(nn.Module):
         self.teacher = teacher
         self.samples = samples
         self.args: Any = args  # an instance of `config_class`
-        self.memory = memory
+        self.memory = memory  # tensors that an added method keeps across domains
         self.labels = samples.labels.to(student.device)
         self.t = len(student.heads) - 1  # the new domain's head; 0 to t − 1 are old
         self.old_head_indices = list(range(self.t)) if set(args.terms) & set(LOGIT_TERMS) else []
@@ -117,26 +108,30 @@ class Step(nn.Module):
             self.old_head_indices = self.old_head_indices[-1:]
         for k, head in enumerate(student.heads):  # DDP needs every trainable weight to be in the loss
             head.requires_grad_(k == self.t or k in self.old_head_indices)
-        student.offsets[: self.t].requires_grad_(False)
+        student.offsets[: self.t].requires_grad_(False)  # old domains' own weights; none in the paper's methods
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Eq. 14:  L = L_ce + λ_l · L_scdl + λ_f · (L_scdf + L_scdc), or the terms that --method names."""
+        """The terms of Eq. 14,  L = L_ce + λ_l · L_scdl + λ_f · (L_scdf + L_scdc),  or those that --method names."""
         args = self.args
+        teacher = self.teacher
+        sample_indices = gather(batch.sample_indices)  # `gather` joins the shards of all processes
         tokens = self.student.embed_batch(batch)
         f, attention = self.student.encode(tokens)
-        f = gather(f)  # from all processes
+        f = gather(f)
         terms = {"ce": F.cross_entropy(self.student.heads[self.t](f), self.get_labels(batch))}  # Eq. 2
         if self.t == 0:
             return terms
 
         if "scdl" in args.terms:  # §4.1: the old head's logits, at each sample's own temperatures
-            f_hat, alpha, beta = self.teacher.recall(batch)
+            f_hat = teacher.f_hat[sample_indices]
+            alpha = teacher.alpha[sample_indices]
+            beta = teacher.beta[sample_indices]
             logits = [self.compute_old_logits(k, f, f_hat) for k in self.old_head_indices]
             scdl = sum(losses.scdl_loss(z, z_hat, alpha, beta, args.top_c) for z, z_hat in logits)  # Eq. 10
             terms["scdl"] = args.lambda_l * scdl
 
         if "scdf" in args.terms or "scdc" in args.terms:  # §4.2: the features, against those of a corrupted input
-            f_hat = self.teacher.recall_features(batch)
+            f_hat = teacher.f_hat[sample_indices]
             scores = attention if args.corrupt == "attention" else draw_random_scores(batch, tokens)
             f_dot, _ = self.student.encode(corrupt_tokens(tokens, scores, args.top_k))
             f_dot = gather(f_dot)
@@ -145,20 +140,14 @@ class Step(nn.Module):
             if "scdc" in args.terms:
                 terms["scdc"] = args.get_lambda_f("scdc") * losses.scdc_loss(f, f_hat, f_dot)  # Eq. 13
 
-        terms |= self.compute_baseline_terms(batch, f)
-        for key, term in self.penalty(batch, f).items():  # an added method's terms
-            if key in terms or key in STEP_FIELDS:
-                raise UserError(f"penalty() returned the key '{key}', which the loss or the log already has: rename it")
-            terms[key] = term
-        return terms
+        if {"lwf", "slkd", "fkd", "spd"} & set(args.terms):
+            terms |= self.compute_baseline_terms(f, teacher.f_hat[sample_indices])
+        return merge_terms(terms, self.penalty(batch, f))
 
-    def compute_baseline_terms(self, batch: Batch, f: Tensor) -> dict[str, Tensor]:
+    def compute_baseline_terms(self, f: Tensor, f_hat: Tensor) -> dict[str, Tensor]:
         """The plain distillation terms that the paper compares SCD with. SCD itself has none of them."""
         args = self.args
         terms: dict[str, Tensor] = {}
-        if not {"lwf", "slkd", "fkd", "spd"} & set(args.terms):
-            return terms
-        f_hat = self.teacher.recall_features(batch)
         logits = [self.compute_old_logits(k, f, f_hat) for k in self.old_head_indices]
         if "lwf" in args.terms:  # Eq. 4
             terms["lwf"] = args.lambda_l * sum(losses.lkd_loss(z, z_hat, args.tau) for z, z_hat in logits)
@@ -176,6 +165,15 @@ class Step(nn.Module):
     def compute_old_logits(self, k: int, f: Tensor, f_hat: Tensor) -> tuple[Tensor, Tensor]:
         """Return the student's logits z and the teacher's ẑ on the old head `k`."""
         return self.student.heads[k](f), self.teacher.model.heads[k](f_hat)
+
+    # For added methods, which subclass Step and override what follows (docs/methods.md). ----------
+    # In the paper's methods, `update` is the optimizer's step, and the rest does nothing.
+
+    name = ""  # its --method
+    weight = 1.0  # its default --weight
+    terms: Sequence[str] = ()  # the terms of `forward` that it uses as well
+    config_class = Config  # a subclass of Config declares the method's own flags
+    plain_first_domain = True  # its steps on the first domain are plain fine-tuning, so other methods can share them
 
     def penalty(self, batch: Batch, features: Tensor) -> dict[str, Tensor]:
         """Return more weighted terms, from the second domain on. `features` are those of the whole batch."""
@@ -228,9 +226,9 @@ def train_epochs(step: Step, run: Run) -> None:
             for batch in step.samples.iterate_batches(batch_indices[step_index % steps_per_epoch :]):
                 lr = args.lr * get_lr_multiplier(step_index, steps_per_epoch, args.epochs)
                 optimizer.param_groups[0]["lr"] = lr
-                with step.student.apply_offsets(step.t):
+                with step.student.apply_offsets(step.t):  # per-domain weights; does nothing in the paper's methods
                     terms = ddp_step(batch)
-                loss = torch.stack(list(terms.values())).sum()
+                loss = torch.stack(list(terms.values())).sum()  # Eq. 14: each term already has its λ
                 loss.backward()
                 if step_index == 0:
                     # The student equals the teacher, so the old heads' gradient is rounding noise that Adam scales up.
@@ -254,14 +252,19 @@ def build_step(student: VQAModel, samples: Samples, args: Config, memory: dict[s
     return args.step_class(student, teacher, samples, args, memory)
 
 
+def run_teacher(step: Step) -> None:
+    """Compute the teacher's outputs that the loss needs, for all samples of the new domain."""
+    if step.t > 0 and step.args.terms:
+        step.teacher.compute_features()  # f̂
+    if step.t > 0 and "scdl" in step.args.terms:
+        step.teacher.compute_temperatures()  # α and β
+
+
 def train_domain(student: VQAModel, samples: Samples, run: Run) -> None:
     """Learn one more domain and save its checkpoint."""
-    args = run.config
+    args = run.args
     step = build_step(student, samples, args, run.memory)
-    if step.t > 0 and args.terms:
-        step.teacher.compute_features()  # f̂
-    if step.t > 0 and "scdl" in args.terms:
-        step.teacher.compute_temperatures()  # α and β
+    run_teacher(step)
     train_epochs(step, run)
     seed_generator(args.seed, step.t, args.epochs + 1)
     step.end_domain()
@@ -271,24 +274,25 @@ def train_domain(student: VQAModel, samples: Samples, run: Run) -> None:
 # The sequence (§3.1) ------------------------------------------------------------------------------
 
 
-def train_sequence(args: Config) -> None:
+def train_sequence(run: Run) -> None:
     """Learn the domains in turn, and after each, test on all so far."""
-    with Run(args) as run:
-        if not run.remaining_domains:
-            check_finished_run(run)
-            print0(evaluate.format_matrix(run.results))
-            return
-        student, train_splits, test_splits = load_model_and_splits(run)
-        for domain in run.remaining_domains:
-            train_domain(student, train_splits.pop(domain), run)  # popped, so that the samples are freed
-            run.finish_domain(evaluate.compute_accuracies(student, test_splits))
-            print0(evaluate.format_matrix(run.results) + "\n")
+    if not run.remaining_domains:
+        check_finished_run(run)
+        print0(evaluate.format_matrix(run.results))
+        return
+    splits = read_run_splits(run)  # data.read_splits, for each domain
+    student = run.load_model()  # the pretrained backbone, or the run's last checkpoint
+    train_samples, evaluation_samples = prepare_samples(run, student, splits)  # data.build_samples, for each split
+    for domain in run.remaining_domains:
+        train_domain(student, train_samples.pop(domain), run)  # popped, so that the samples are freed
+        run.finish_domain(evaluate.compute_accuracies(student, evaluation_samples))
+        print0(evaluate.format_matrix(run.results) + "\n")
 
 
 def main(*methods: type[Step], argv: Sequence[str] | None = None) -> None:
     """Run the command line. `methods` are subclasses of Step that --method may name too."""
-    with run_command(), init_distributed():
-        train_sequence(parse_config(argv, Step, methods, description=__doc__))
+    with run_command(), init_distributed(), Run(parse_config(argv, Step, methods, description=__doc__)) as run:
+        train_sequence(run)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import evaluate
 import train
 from extras import baselines, toy
 from storage.results import read_results
+from storage.run import Run
 from support.command import build_parser, run_command
 from support.flags import parse_config
 
@@ -44,8 +45,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         toy.write_toy(args.out / "toy")
         print("Accuracy (%) on toy domains, tuned to show the effect. These are not the paper's figures.", flush=True)
         for config in configs:
-            with contextlib.redirect_stdout(io.StringIO()):  # hides all matrices but the last; progress is on stderr
-                train.train_sequence(config)
+            with contextlib.redirect_stdout(io.StringIO()), Run(config) as run:  # progress is on stderr
+                train.train_sequence(run)
             print("\n" + evaluate.format_matrix(read_results(config.out)), flush=True)
 
 

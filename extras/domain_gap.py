@@ -17,7 +17,7 @@ import transformers
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from data import read_split
+from data import read_splits
 from support.backbone import convert_loading_errors, load_pretrained
 from support.command import build_parser, run_command
 from support.distributed import get_device
@@ -99,7 +99,7 @@ def compute_text_mmd(x: Tensor, y: Tensor) -> float:
 
 
 def format_gap_table(domain_directories: Sequence[Path], split_name: str, sample_count: int, resnet_name: str) -> str:
-    splits = [read_split(directory, split_name, sample_count) for directory in domain_directories]
+    splits = [read_splits(directory, split_name, sample_count)[split_name] for directory in domain_directories]
     with convert_loading_errors("--resnet", resnet_name):
         resnet = load_pretrained(transformers.ResNetModel, resnet_name).to(get_device())
     question_features = []

@@ -19,7 +19,7 @@ from extras.methods.frozen import UnweightedConfig
 from extras.methods.replay import compute_mixed_cross_entropy
 from model import VQAModel
 from storage.run import Run
-from storage.startup import check_finished_run, load_model_and_splits
+from storage.startup import check_finished_run, prepare_samples, read_run_splits
 from support.command import run_command
 from support.config import Config
 from support.distributed import gather, init_distributed, print0
@@ -70,28 +70,19 @@ class JointStep(train.Step):
         return {"ce": compute_mixed_cross_entropy(self.student.heads, features, self.get_labels(batch), head_indices)}
 
 
-class JointRun(Run):
-    """All domains are learned in one stage, so the matrix has one row and the order cannot grow."""
-
-    @property
-    def current_domains(self) -> tuple[str, ...]:
-        return self.remaining_domains
-
-    @property
-    def started_domain_count(self) -> int:
-        return sys.maxsize if super().started_domain_count else 0
-
-
 def train_jointly(args: Config) -> None:
-    with JointRun(args) as run:
+    """All domains are learned in one stage, so the matrix has one row and the order cannot grow."""
+    with Run(args, is_joint=True) as run:
         if not run.remaining_domains:
             check_finished_run(run)
         else:
-            student, train_splits, test_splits = load_model_and_splits(run)
+            splits = read_run_splits(run)
+            student = run.load_model()
+            train_samples, evaluation_samples = prepare_samples(run, student, splits)
             train.seed_generator(args.seed, 0, 0)
-            train.train_epochs(JointStep(student, list(train_splits.values()), run.config), run)
+            train.train_epochs(JointStep(student, list(train_samples.values()), run.args), run)
             run.save_checkpoint(student)
-            run.finish_domain(evaluate.compute_accuracies(student, test_splits))
+            run.finish_domain(evaluate.compute_accuracies(student, evaluation_samples))
         print0(evaluate.format_matrix(run.results))
 
 

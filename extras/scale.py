@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from data import build_samples, read_split
+from data import build_samples, read_splits
 from extras.benchmark.trials import run_in_subprocess
 from extras.toy import QUESTION_TEMPLATES
 from support.backbone import load_processor
@@ -58,7 +58,7 @@ def measure_loading(domain_directory: Path, backbone: str) -> list[str]:
     processor = load_processor(backbone)
     initial_gb = read_memory_gb("VmRSS")
     start_time = time.perf_counter()
-    samples = build_samples(read_split(domain_directory, "train"), processor)
+    samples = build_samples(read_splits(domain_directory, "train")["train"], processor)
     seconds = time.perf_counter() - start_time
     memory_cells = [f"{read_memory_gb(field_name) - initial_gb:.2f} GB" for field_name in ("VmHWM", "VmRSS")]
     return [domain_directory.name, f"{len(samples):,}", f"{seconds:.1f} s", *memory_cells]

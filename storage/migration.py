@@ -92,9 +92,7 @@ def migrate_split(split: Split, settings: dict[str, Any]) -> Split:
     return split._replace(records=records, votes=votes)
 
 
-def migrate_labels(samples: Samples, split: Split, state: dict[str, Any], settings: dict[str, Any]) -> None:
+def migrate_labels(samples: Samples, split: Split, settings: dict[str, Any]) -> None:
     """A head that 0.1.0 began, in resume.pt or a shared first domain, has an output for each answer as written."""
-    has_other_answers = "answers" in state and state["answers"][split.domain] != samples.answers
-    if has_other_answers or not state["normalized_labels"]:
-        written_answers, samples.labels = assign_labels([record.votes for record in split.records])
-        samples.answers = migrate_answers(written_answers, settings)
+    written_answers, samples.labels = assign_labels([record.votes for record in split.records])
+    samples.answers = migrate_answers(written_answers, settings)

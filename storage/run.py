@@ -22,6 +22,7 @@ from storage.checkpoints import (
     read_checkpoint,
 )
 from storage.checksums import build_domain_entries, compute_processor_checksum, compute_weight_checksum
+from storage.image_checks import ImageVerifier
 from storage.log import TrainingLog
 from storage.migration import migrate_memory, migrate_resume_state
 from storage.results import (
@@ -53,17 +54,24 @@ SplitChecksums = dict[str, dict[str, dict[str, int]]]  # domain → split → "q
 
 
 class Run:
-    """A context that locks and reads the directory `config.out`, and handles stop signals."""
+    """A context that locks and reads the directory `args.out`, and handles stop signals.
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
-        self.directory = config.out
-        self.results = Results(config.out, {"format": FORMAT_VERSION, "order": [], "accuracy": [], "train_seconds": []})
+    On entry, `args` is completed with the stored settings that the command omits. A stage of training learns one
+    domain or, if `is_joint`, all domains.
+    """
+
+    def __init__(self, args: Config, is_joint: bool = False) -> None:
+        self.args = args
+        self.is_joint = is_joint
+        self.directory = args.out
+        self.results = Results(args.out, {"format": FORMAT_VERSION, "order": [], "accuracy": [], "train_seconds": []})
         self.is_resumed = False
         self.resume_state: dict[str, Any] = {}  # the progress in the unfinished domain, as in resume.pt
         self.memory: dict[str, Tensor] = {}  # what the method carries from one domain to the next
+        self.has_normalized_labels = True  # false only for a head that 0.1.0 began
         self.checksums: SplitChecksums = {}  # of the splits in use
-        self.log = TrainingLog(config.out / "log.jsonl")
+        self.log = TrainingLog(args.out / "log.jsonl")
+        self.image_verifier = ImageVerifier(args.out)
         self.signals = StopSignals()
         self.exit_stack = ExitStack()
         self.is_locked = False
@@ -71,19 +79,26 @@ class Run:
         self.start_time = time.perf_counter()
 
     @property
+    def learned_count(self) -> int:
+        """The number of domains that need no more work.
+
+        A first domain that another method trained has `stale_memory`. It still needs this method's `end_domain`.
+        """
+        return 0 if self.results.get("stale_memory") else len(self.results.finished_domains)
+
+    @property
     def remaining_domains(self) -> tuple[str, ...]:
-        """A first domain that another method has learned remains, until `memory` is this method's."""
-        return self.config.order[0 if self.results.get("stale_memory") else len(self.results.finished_domains) :]
+        return self.args.order[self.learned_count :]
 
     @property
     def current_domains(self) -> tuple[str, ...]:
-        """The domains that the next call of finish_domain completes."""
-        return self.remaining_domains[:1]
+        """The domains of the current stage."""
+        return self.remaining_domains if self.is_joint else self.remaining_domains[:1]
 
     @property
     def started_domain_count(self) -> int:
         """The number of domains on which saved work depends."""
-        return len(self.results.finished_domains) + bool(self.resume_state)
+        return max(len(self.results.finished_domains), self.learned_count + bool(self.resume_state))
 
     # Opening --------------------------------------------------------------------------------------
 
@@ -128,47 +143,44 @@ class Run:
             self.results = read_results_file(self.directory)  # the lock's last holder may have written since
         if (self.directory / "resume.pt").exists():
             state = read_run_file(self.directory / "resume.pt", load_torch_file, "delete it to restart the domain")
-            if state["stage"] > len(self.results.finished_domains):
+            if state["stage"] > self.learned_count:
                 self.resume_state = migrate_resume_state(state)
 
     def resolve_settings(self) -> None:
-        """Complete `config` from the saved work, check it against that work, and put it into `results`."""
-        config = inherit_settings(self.config, self.results) if self.started_domain_count else self.config
-        if self.results.pop("diverged", False) and find_changed_keys(self.results, config, 1):
+        """Complete `args` from the saved work, check it against that work, and put it into `results`."""
+        args = inherit_settings(self.args, self.results) if self.started_domain_count else self.args
+        if self.results.pop("diverged", False) and find_changed_keys(self.results, args, 1):
             self.resume_state = {}
         if self.started_domain_count:
-            self.config = config
-            changes_method = check_settings(self.results, config, self.started_domain_count)
+            self.args = args
+            changes_method = check_settings(self.results, args, None if self.is_joint else self.started_domain_count)
             if changes_method and self.results.finished_domains:
                 self.results["stale_memory"] = True
         else:
-            self.config = replace(self.config, precision=resolve_precision(self.config.precision))
+            self.args = replace(self.args, precision=resolve_precision(self.args.precision))
 
-        drops_domains = not self.remaining_domains and self.results["order"] != list(self.config.order)
+        drops_domains = not self.remaining_domains and self.results["order"] != list(self.args.order)
         if self.remaining_domains or drops_domains:
-            settings = get_settings(self.config)
+            settings = get_settings(self.args)
             self.results |= {key: settings.pop(key) for key in TOP_LEVEL_SETTINGS}
             self.results["settings"] = settings
-            self.results["plain_first_domain"] = not find_first_domain_change(self.config.step_class)
+            self.results["plain_first_domain"] = not find_first_domain_change(self.args.step_class)
         if drops_domains:
-            self.log.byte_count = read_checkpoint(self.results, len(self.config.order))["log_bytes"]
+            self.log.byte_count = read_checkpoint(self.results, len(self.args.order))["log_bytes"]
             self.log.write_text("")
             self.write_file("results.json", self.results)
 
     def load_model(self) -> VQAModel:
         """Return the model before the first remaining domain."""
-        if self.results.get("stale_memory"):  # resume the first domain after its last epoch, without that memory
-            position = {"epoch": self.config.epochs, "batch_index": 0, "seconds": self.results["train_seconds"][0]}
-            self.resume_state = read_checkpoint(self.results, 1) | position | {"memory": {}, "normalized_labels": True}
         if not self.started_domain_count:
-            model = load_backbone(self.config.backbone, self.config.precision)
+            model = load_backbone(self.args.backbone, self.args.precision)
             self.results["checksums"] = {"backbone": compute_weight_checksum(model.parameters())}
             return model
         checkpoint = None
-        if learned_count := len(self.config.order) - len(self.remaining_domains):
-            checkpoint = read_checkpoint(self.results, learned_count)
+        if self.learned_count:
+            checkpoint = read_checkpoint(self.results, self.learned_count)
             self.restore_memory_and_log(checkpoint)
-        return build_model(load_processor(self.directory / "backbone"), self.config.precision, checkpoint)
+        return build_model(load_processor(self.directory / "backbone"), self.args.precision, checkpoint)
 
     def restore_memory_and_log(self, state: dict[str, Any]) -> None:
         memory = migrate_memory(state.pop("memory"), self.results.settings)
@@ -217,7 +229,7 @@ class Run:
     def finish_domain(self, accuracies_by_split: Mapping[str, list[float]]) -> None:
         """Store a row of each matrix, with the checksums and the training time of the current domains."""
         for domain in self.current_domains:
-            domain_index = self.config.order.index(domain)
+            domain_index = self.args.order.index(domain)
             for key, entry in build_domain_entries(self.checksums[domain]).items():
                 self.results["checksums"].setdefault(key, [None] * domain_index)[domain_index:] = [entry]
         row_index = 0 if self.results.pop("stale_memory", False) else len(self.results["accuracy"])
@@ -229,6 +241,7 @@ class Run:
             (self.directory / "resume.pt").unlink(missing_ok=True)
         self.is_resumed = False
         self.resume_state = {}
+        self.has_normalized_labels = True
         self.train_seconds = 0.0
         self.start_time = time.perf_counter()
 
@@ -239,18 +252,28 @@ class Run:
         state = self.resume_state
         step_count = 0
         if state:
-            if "model" in state:  # a shared first domain
-                step.student.load_state_dict(state.pop("model"))
-            else:
-                step.load_state_dict(state.pop("step"))
-                optimizer.load_state_dict(state.pop("optimizer"))
+            step.load_state_dict(state.pop("step"))
+            optimizer.load_state_dict(state.pop("optimizer"))
             self.restore_memory_and_log(state)
             self.train_seconds = state["seconds"]
             step_count = state["epoch"] * steps_per_epoch + state["batch_index"]
-        self.log.begin_domain(step.samples.domain, self.config, steps_per_epoch, step_count)
+        elif self.results.get("stale_memory"):
+            step_count = self.args.epochs * steps_per_epoch
+        self.log.begin_domain(step.samples.domain, self.args, steps_per_epoch, step_count)
+        if step_count and not state:
+            self.adopt_first_domain(step, optimizer, step_count)
         if self.is_resumed:
             print0(f"resuming {self.log.describe_position(step_count)}")
         return step_count
+
+    def adopt_first_domain(self, step: Any, optimizer: torch.optim.Optimizer, step_count: int) -> None:
+        """Load the weights that another method trained, and save them as this method's state after the last epoch."""
+        checkpoint = read_checkpoint(self.results, 1)
+        step.student.load_state_dict(checkpoint["model"])
+        self.log.byte_count = checkpoint["log_bytes"]
+        self.train_seconds = self.results["train_seconds"][0]
+        self.start_time = time.perf_counter()
+        self.save_progress(step, optimizer, step_count)
 
     def restore_generators(self) -> None:
         """Restore the random state that was saved inside an epoch. Later calls do nothing."""
@@ -273,7 +296,7 @@ class Run:
         if not any(gather_objects(ends_epoch or has_interval_passed or self.signals.signal_number)):
             return
         self.save_progress(step, optimizer, step_count)
-        if step_count == self.config.epochs * self.log.steps_per_epoch:
+        if step_count == self.args.epochs * self.log.steps_per_epoch:
             self.signals.is_deferred = False
             self.log.close_display()
         if signal_number := max(gather_objects(self.signals.signal_number)):  # also waits until rank 0 has saved
@@ -287,11 +310,11 @@ class Run:
         if get_device().type == "cuda":
             generator_states["cuda"] = torch.cuda.get_rng_state()
         state = {
-            "stage": len(self.results.finished_domains) + 1,
+            "stage": self.learned_count + 1,
             "epoch": step_count // self.log.steps_per_epoch,
             "batch_index": step_count % self.log.steps_per_epoch,
             "seconds": self.train_seconds,
-            "normalized_labels": self.resume_state.get("normalized_labels", True),
+            "normalized_labels": self.has_normalized_labels,
             "generator_states": generator_states,
             "step": step.state_dict(),
             "optimizer": optimizer.state_dict(),

@@ -6,7 +6,7 @@ from typing import Any
 
 from storage.checksums import find_conflicts
 from storage.results import Results
-from support.config import PAPER_LIMITS, Config
+from support.config import FEATURE_TERMS, PAPER_LIMITS, Config
 from support.errors import UserError
 from support.flags import format_flag, get_flags
 
@@ -22,6 +22,9 @@ def get_settings(config: Config) -> dict[str, Any]:
             settings[key] = (
                 list(value) if isinstance(value, tuple) else str(value) if isinstance(value, Path) else value
             )
+    feature_weights = {config.get_lambda_f(term) for term in config.terms if term in FEATURE_TERMS}
+    if len(feature_weights) == 1:  # store the value in effect, so that typing the default gives the same run
+        settings["lambda_f"] = feature_weights.pop()
     return settings
 
 
@@ -42,8 +45,8 @@ def get_stored_settings(results: Results, config_class: type[Config]) -> dict[st
     return get_settings(config_class()) | results.settings
 
 
-def find_changed_keys(results: Results, config: Config, started_domain_count: int) -> list[str]:
-    """Return the settings that differ from the stored ones on the started domains. --data may move."""
+def find_changed_keys(results: Results, config: Config, started_domain_count: int | None) -> list[str]:
+    """Return the settings that differ from the stored ones on the started domains (None: on all). --data may move."""
     all_settings = [get_stored_settings(results, type(config)), get_settings(config)]
     for settings in all_settings:
         settings |= {key: settings[key][:started_domain_count] for key in PER_DOMAIN_KEYS}
@@ -64,7 +67,7 @@ def find_first_domain_change(step_class: type) -> str:
     return f"{step_class.__name__} is not a Step"
 
 
-def check_settings(results: Results, config: Config, started_domain_count: int) -> bool:
+def check_settings(results: Results, config: Config, started_domain_count: int | None) -> bool:
     """Refuse settings that contradict the saved work. Returns whether the method or its flags change."""
     changed_keys = find_changed_keys(results, config, started_domain_count)
     if not changed_keys:

@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from data import Samples, Split, build_samples, build_split, select_records
+from data import Samples, Split, build_samples, read_splits
 from storage.checksums import compute_content_checksum, compute_question_checksum, find_conflicts, get_split_checksums
 from storage.image_checks import ImageVerifier
 from storage.migration import holds_out_by_image, migrate_split
 from storage.results import Results
 from support.command import get_extra_command
 from support.config import PAPER_DOMAINS, PAPER_LIMITS
-from support.dataset_layouts import read_annotations
 from support.errors import MissingDataError, UserError
 from support.flags import format_flag
 from support.processor import Processor
@@ -53,18 +52,13 @@ def combine_errors(settings: dict[str, Any], errors_by_domain: Mapping[str, Sequ
 
 def read_file_splits(settings: dict[str, Any], domain: str, source: str, names: Sequence[str]) -> list[Split]:
     """Select the splits `names` from the domain's "train" or "test" annotations, which `source` names."""
-    directory = Path(settings["data"], domain)
-    annotations = read_annotations(directory, source)
     limit = settings[f"{source}_limit"][settings["order"].index(domain)]
     validation_size = settings["validation_size"] if source == "train" else 0
-    splits = []
-    for name in names:
-        records = select_records(annotations, name, limit, validation_size, holds_out_by_image(settings))
-        splits.append(migrate_split(build_split(directory, annotations, name, records), settings))
-    return splits
+    splits = read_splits(Path(settings["data"], domain), source, limit, validation_size, holds_out_by_image(settings))
+    return [migrate_split(splits[name], settings) for name in names]
 
 
-def read_splits(
+def read_verified_splits(
     settings: dict[str, Any], names_by_domain: Mapping[str, Sequence[str]], verifier: ImageVerifier
 ) -> list[Split]:
     """Read each domain's named splits and verify their images. All missing and invalid files are one error."""
@@ -112,7 +106,7 @@ def open_stored_split(
     """Open a split of a finished domain with the run's limits. It must be unchanged."""
     settings = results.settings | {"data": str(data_directory or results.settings["data"])}
     verifier = ImageVerifier(results.directory)
-    (split,) = read_splits(settings, {domain: [name]}, verifier)
+    (split,) = read_verified_splits(settings, {domain: [name]}, verifier)
     samples = build_samples(split, processor)
     check_split(results, split, samples, verifier)
     return split, samples

@@ -2,13 +2,14 @@
 
 import os
 
-from data import Samples, build_samples
+from data import Samples, Split, build_samples
 from model import VQAModel
+from storage.checkpoints import read_checkpoint
 from storage.checksums import find_conflicts
 from storage.image_checks import VERIFIED_IMAGES_FILE, ImageVerifier
 from storage.migration import migrate_labels
 from storage.run import Run, SplitChecksums
-from storage.splits import check_split, open_stored_split, read_splits
+from storage.splits import check_split, open_stored_split, read_verified_splits
 from support.backbone import load_processor
 from support.config import PAPER_LIMITS
 from support.distributed import get_device_name, get_world_size, print0
@@ -42,39 +43,57 @@ def describe_samples(model: VQAModel, samples: Samples, train_samples: Samples |
     return ", ".join(parts)
 
 
-def load_model_and_splits(run: Run) -> tuple[VQAModel, dict[str, Samples], dict[str, list[Samples]]]:
-    """Return the model, each remaining domain's training split, and every domain's "test" and "validation" splits."""
-    config = run.config
+def has_normalized_labels(run: Run, samples: Samples) -> bool:
+    """Return whether the current domain's saved head, if it has one, is of a release after 0.1.0."""
+    if run.resume_state:
+        return run.resume_state["normalized_labels"]
+    is_shared = run.results.get("stale_memory")
+    return not is_shared or read_checkpoint(run.results, 1)["answers"][samples.domain] == samples.answers
+
+
+def read_run_splits(run: Run) -> list[Split]:
+    """Read each remaining domain's training split and every domain's evaluation splits, and verify their images."""
+    args = run.args
     process_count = f"{get_world_size()} {'process' if get_world_size() == 1 else 'processes'}"
-    print0(f"running on {get_device_name()}, {process_count}, {config.precision}\n{describe_objective(config)}")
-    if config.batch_size % get_world_size():
-        raise UserError(f"--batch-size {config.batch_size} does not divide among {process_count}")
+    print0(f"running on {get_device_name()}, {process_count}, {args.precision}\n{describe_objective(args)}")
+    if args.batch_size % get_world_size():
+        raise UserError(f"--batch-size {args.batch_size} does not divide among {process_count}")
+    names_by_domain = {
+        name: ["train"] * (name in run.remaining_domains) + args.evaluation_splits for name in args.order
+    }
+    return read_verified_splits(run.results.settings, names_by_domain, run.image_verifier)
 
-    evaluation_names = ["validation", "test"] if config.validation_size else ["test"]
-    names_by_domain = {name: ["train"] * (name in run.remaining_domains) + evaluation_names for name in config.order}
-    verifier = ImageVerifier(run.directory)
-    splits = read_splits(run.results.settings, names_by_domain, verifier)
-    model = run.load_model()
 
-    cache_bytes = get_cache_bytes(config.cache_gb)
-    evaluation_fraction = (1 - TRAIN_CACHE_FRACTION) / (len(evaluation_names) * len(config.order))
-    train_splits: dict[str, Samples] = {}
-    evaluation_splits: dict[str, list[Samples]] = {name: [] for name in evaluation_names}
-    checksums: SplitChecksums = {domain: {} for domain in config.order}
+def prepare_samples(
+    run: Run, model: VQAModel, splits: list[Split]
+) -> tuple[dict[str, Samples], dict[str, list[Samples]]]:
+    """Tokenize `splits`, check them against the saved work, and make the run directory's first write.
+
+    Returns the training samples by domain, and all domains' evaluation samples by split name. `splits` is emptied,
+    which frees the annotation records.
+    """
+    args = run.args
+    verifier = run.image_verifier
+    cache_bytes = get_cache_bytes(args.cache_gb)
+    evaluation_fraction = (1 - TRAIN_CACHE_FRACTION) / (len(args.evaluation_splits) * len(args.order))
+    train_samples: dict[str, Samples] = {}
+    evaluation_samples: dict[str, list[Samples]] = {name: [] for name in args.evaluation_splits}
+    checksums: SplitChecksums = {domain: {} for domain in args.order}
     for split in splits:
         cache_fraction = TRAIN_CACHE_FRACTION if split.name == "train" else evaluation_fraction
-        samples = build_samples(split, model.processor, config.workers, int(cache_fraction * cache_bytes))
+        samples = build_samples(split, model.processor, args.workers, int(cache_fraction * cache_bytes))
         checksums[split.domain][split.name] = check_split(run.results, split, samples, verifier)
         if split.name == "train":
-            train_splits[split.domain] = samples
-            if run.resume_state and split.domain in run.current_domains:
-                migrate_labels(samples, split, run.resume_state, run.results.settings)
-            if len(samples) < config.batch_size:
-                counts = f"{len(samples)} training samples, fewer than --batch-size {config.batch_size}"
+            train_samples[split.domain] = samples
+            if split.domain in run.current_domains and not has_normalized_labels(run, samples):
+                run.has_normalized_labels = False
+                migrate_labels(samples, split, run.results.settings)
+            if len(samples) < args.batch_size:
+                counts = f"{len(samples)} training samples, fewer than --batch-size {args.batch_size}"
                 raise UserError(f"domain '{split.domain}' has {counts}")
         else:
-            evaluation_splits[split.name].append(samples)
-        description = describe_samples(model, samples, train_splits.get(split.domain), verifier)
+            evaluation_samples[split.name].append(samples)
+        description = describe_samples(model, samples, train_samples.get(split.domain), verifier)
         print0(f"{split.domain} {split.name}: {len(samples)} of {split.available_count} questions, {description}")
 
     if find_conflicts(run.combine_train_checksums(checksums), run.resume_state):
@@ -84,7 +103,8 @@ def load_model_and_splits(run: Run) -> tuple[VQAModel, dict[str, Samples], dict[
         )
     run.initialize_directory(model, checksums)
     run.write_file(VERIFIED_IMAGES_FILE, verifier.crc_by_signature)
-    return model, train_splits, evaluation_splits
+    splits.clear()
+    return train_samples, evaluation_samples
 
 
 def check_finished_run(run: Run) -> None:
@@ -92,10 +112,10 @@ def check_finished_run(run: Run) -> None:
     limit_flags = " ".join(format_flag(key, run.results.settings[key]) for key in PAPER_LIMITS)
     processor = load_processor(run.directory / "backbone")
     absent_splits = []
-    for domain in run.config.order:
+    for domain in run.args.order:
         for name in ("train", "test"):
             try:
-                open_stored_split(run.results, domain, name, processor, run.config.data)
+                open_stored_split(run.results, domain, name, processor, run.args.data)
             except MissingDataError:
                 absent_splits.append(f"{domain} {name}")
     print0(f"{run.directory} is already finished, with {limit_flags}: change --out to train again")

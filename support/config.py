@@ -79,5 +79,10 @@ class Config:
     given_keys: frozenset[str] = frozenset()  # the flags on the command line
     data_rules: int = 2  # the version of the rules for reading answers and holding questions out; it is stored
 
+    @property
+    def evaluation_splits(self) -> list[str]:
+        return ["test", "validation"] if self.validation_size else ["test"]
+
     def get_lambda_f(self, term: str) -> float:
+        """Return λ_f for a feature term: --lambda-f if it is given, and otherwise the term's default."""
         return FEATURE_TERMS[term] if self.lambda_f is None else self.lambda_f

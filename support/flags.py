@@ -147,9 +147,6 @@ def parse_config(
         if "weight" in given_values:
             raise UserError(f"--weight does not apply to {method}: use --lambda-l or --lambda-f")
 
-    default_weights = {FEATURE_TERMS[term] for term in terms if term in FEATURE_TERMS}
-    if values["lambda_f"] is None and len(default_weights) == 1:  # so that typing the default gives the same run
-        values["lambda_f"] = default_weights.pop()
     values["out"] = values["out"] or Path("runs", build_run_name(method, values["order"], values["seed"]))
     return step_class.config_class(**values, step_class=step_class, terms=terms, given_keys=frozenset(given_values))
 

@@ -7,14 +7,15 @@ import shutil
 
 import pytest
 import torch
-from helpers import ORDER, parse_flags, write_domain, write_jsonl
+from helpers import ORDER, parse_flags, read_split, write_domain, write_jsonl
 
 import evaluate
 import train
-from data import build_samples, read_split
+from data import build_samples
 from extras import baselines, toy
 from model import load_backbone
 from storage.log import FLUSH_INTERVALS
+from storage.run import Run
 from support.config import PAPER_DOMAINS
 from support.distributed import get_device
 
@@ -73,7 +74,8 @@ def run_training(train_flags, tmp_path):
     """Train in this process, and return the run directory."""
 
     def run_training(*extra_flags, out="run", methods=baselines.METHODS):
-        train.train_sequence(parse_flags([*train_flags, "--out", tmp_path / out, *extra_flags], methods))
+        with Run(parse_flags([*train_flags, "--out", tmp_path / out, *extra_flags], methods)) as run:
+            train.train_sequence(run)
         return tmp_path / out
 
     return run_training
@@ -132,6 +134,7 @@ def build_second_domain_step(model, train_flags, data_directory):
         samples = build_samples(read_split(data_directory / "b", "train"), model.processor, 0)
         model.add_head("a", list("vwxyz"))
         step = train.build_step(model, samples, config, dict(memory))
+        train.run_teacher(step)
         for parameter in model.parameters():
             parameter.data += 0.1 * torch.randn(parameter.shape).to(parameter.device)
         return step, samples.load_batch(torch.tensor([19, 3, 18, 0, 7, 1])).to(get_device())

@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 
 import train
+from data import read_splits
 from extras.baselines import METHODS
 from model import load_backbone
 from support.flags import parse_config
@@ -111,6 +112,10 @@ def write_official_datasets(data_directory, alternative=False, size=8):
 
 def parse_flags(flags, methods=METHODS):
     return parse_config(list(map(str, flags)), train.Step, methods)
+
+
+def read_split(directory, name, limit=None):
+    return read_splits(directory, name, limit)[name]
 
 
 def run_python(*args, check=True, cwd=PROJECT_DIRECTORY, env=ENV):

@@ -5,10 +5,15 @@ import sys
 
 import train
 from extras import baselines, joint
+from storage.run import Run
 from support.distributed import init_distributed
 from support.flags import parse_config
 
 with init_distributed():
     for argv in json.loads(sys.argv[1]):
         config = parse_config(argv, train.Step, [*baselines.METHODS, joint.JointStep])
-        (joint.train_jointly if config.method == "joint" else train.train_sequence)(config)
+        if config.method == "joint":
+            joint.train_jointly(config)
+        else:
+            with Run(config) as run:
+                train.train_sequence(run)

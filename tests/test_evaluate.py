@@ -5,10 +5,10 @@ import shutil
 import sys
 
 import pytest
-from helpers import ENV, parse_table, read_results_json, run_python, write_image, write_jsonl
+from helpers import ENV, parse_table, read_results_json, read_split, run_python, write_image, write_jsonl
 
 import evaluate
-from data import build_samples, read_split
+from data import build_samples
 from extras import toy
 from support.config import PAPER_DOMAINS
 from support.markdown import escape_markdown

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from helpers import load_weights, parse_flags, read_jsonl, read_results_json, write_jsonl
 
+import data
 import losses
 import train
 from model import corrupt_tokens
@@ -172,13 +173,13 @@ def test_method_flag_is_passed_stored_and_compared(run_training):
 def test_validation_split_is_held_out_by_image_from_one_parse(train_flags, data_directory, tmp_path, monkeypatch):
     def read_ids(*flags):
         settings = get_settings(parse_flags([*train_flags, "--validation-size", 7, *flags]))
-        both_splits = splits.read_splits(settings, {"a": ["train", "validation"]}, ImageVerifier(tmp_path))
+        both_splits = splits.read_verified_splits(settings, {"a": ["train", "validation"]}, ImageVerifier(tmp_path))
         return [{record.fields["id"] for record in split.records} for split in both_splits]
 
     records = [{"id": i, "image": f"train/{i // 3}.png", "question": "q", "answer": "a"} for i in range(30)]
     write_jsonl(data_directory / "a/train.jsonl", records)
-    read_annotations = Mock(wraps=splits.read_annotations)
-    monkeypatch.setattr(splits, "read_annotations", read_annotations)
+    read_annotations = Mock(wraps=data.read_annotations)
+    monkeypatch.setattr(data, "read_annotations", read_annotations)
     training, held_out = read_ids()
     assert read_annotations.call_count == 1
     assert (len(held_out), len(training)) == (7, 21) and not {i // 3 for i in training} & {i // 3 for i in held_out}

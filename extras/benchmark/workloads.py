@@ -14,11 +14,11 @@ import torch
 
 import evaluate
 import train
-from data import Samples, build_samples, read_split
+from data import Samples, build_samples, read_splits
 from extras.benchmark.stock import StockBatch, StockDataset, StockSCD
 from model import VQAModel, load_backbone
 from storage.run import Run
-from storage.startup import load_model_and_splits
+from storage.startup import prepare_samples, read_run_splits
 from support.config import Config
 from support.distributed import shard_batches, shard_for_inference
 from support.flags import parse_config
@@ -40,8 +40,8 @@ def measure_seconds(function: Callable[[], object]) -> float:
 class TimedRun(Run):
     """Records the training time at each save, which includes the end of each epoch."""
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
+    def __init__(self, args: Config) -> None:
+        super().__init__(args)
         self.seconds_by_step_count: dict[int, float] = {}
 
     def save_progress(self, step: Any, optimizer: Any, step_count: int) -> None:
@@ -79,7 +79,7 @@ class ProjectWorkloads(Workloads):
         return parse_config([*map(str, flags), "--epochs", str(epoch_count)], train.Step)
 
     def load_samples(self, student: VQAModel, split_name: str) -> Samples:
-        split = read_split(self.options.directory / "photos", split_name, self.sample_count)
+        split = read_splits(self.options.directory / "photos", split_name, self.sample_count)[split_name]
         cache_bytes = get_cache_bytes(None) if split_name == "train" else 0
         return build_samples(split, student.processor, self.options.workers, cache_bytes)
 
@@ -87,6 +87,7 @@ class ProjectWorkloads(Workloads):
         student = self.load_student()
         samples = self.load_samples(student, "train")
         step = train.build_step(student, samples, parse_config([], train.Step), {})
+        train.run_teacher(step)
         perturb(student)
         with torch.no_grad():
             return float(sum(step(next(samples.iterate_batches([torch.arange(self.options.batch_size)]))).values()))
@@ -107,8 +108,12 @@ class ProjectWorkloads(Workloads):
             tempfile.TemporaryDirectory(dir=self.options.directory) as run_directory,
             TimedRun(self.build_config(run_directory, sample_count, epoch_count)) as run,
         ):
-            student, train_splits, test_splits = load_model_and_splits(run)
-            train.train_epochs(train.build_step(add_old_head(student), train_splits["photos"], run.config, {}), run)
+            splits = read_run_splits(run)
+            student = run.load_model()
+            train_splits, test_splits = prepare_samples(run, student, splits)
+            step = train.build_step(add_old_head(student), train_splits["photos"], run.args, {})
+            train.run_teacher(step)
+            train.train_epochs(step, run)
             if evaluates:
                 evaluate.compute_accuracy(student, test_splits["test"][0])
         return run
@@ -140,7 +145,7 @@ class StockWorkloads(Workloads):
         return StockSCD(student, teacher)
 
     def iterate_batches(self, split_name: str, sample_count: int) -> Iterator[StockBatch]:
-        split = read_split(self.options.directory / "photos", split_name, sample_count)
+        split = read_splits(self.options.directory / "photos", split_name, sample_count)[split_name]
         dataset = StockDataset(split, self.options.backbone, ["0", "1"])
         batch_indices = shard_batches(torch.arange(len(dataset)), self.options.batch_size)
         return dataset.iterate_batches(batch_indices, self.device, self.options.workers)

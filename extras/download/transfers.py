@@ -30,10 +30,9 @@ class Domain(NamedTuple):
         """Return the candidate paths, relative to `directory`, of each absent image that the split uses."""
         annotations = read_annotations(self.directory, split)
         validation_size = self.validation_size if split == "train" else 0
-        records = select_records(annotations, split, self.limits[split], validation_size)
-        if validation_size:
-            records += select_records(annotations, "validation", None, validation_size)
-        images = sorted({record.image for record in records})
+        image_names = [record.image for record in annotations.records]
+        records, validation_records = select_records(annotations, self.limits[split], validation_size, image_names)
+        images = sorted({record.image for record in records + validation_records})
         all_candidate_paths = [list_candidate_paths(annotations, image) for image in images]
         return [paths for paths in all_candidate_paths if not self.has_image(paths)]
 

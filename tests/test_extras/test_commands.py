@@ -23,6 +23,7 @@ from helpers import (
     parse_table,
     read_jsonl,
     read_results_json,
+    read_split,
     run_python,
     write_image,
     write_jsonl,
@@ -33,7 +34,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import evaluate
-from data import read_split
 from extras import analyze, demo, domain_gap, export, figures, joint, scale, tensorboard_log, toy
 from extras.benchmark import trials
 from extras.benchmark.__main__ import parse_options

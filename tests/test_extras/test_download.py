@@ -11,15 +11,14 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-from helpers import parse_flags, read_all_files, write_official_datasets
+from helpers import parse_flags, read_all_files, read_split, write_official_datasets
 
-from data import read_split
 from extras.download import __main__ as download
 from extras.download import transport
 from extras.download.archives import DATASETS
 from storage.image_checks import ImageVerifier
 from storage.settings import get_settings
-from storage.splits import read_splits
+from storage.splits import read_verified_splits
 from support.config import PAPER_LIMITS
 
 IMAGE_SUFFIXES = (".png", ".jpg")
@@ -154,7 +153,9 @@ def test_limits_fetch_exactly_used_images(run_download, server, tmp_path, monkey
     server.should_drop = lambda request_count: drops_connections and request_count % 5 == 0
     assert run_download(*LIMIT_FLAGS, "--validation-size", "1", mirror_path="/redirect") is None
     settings = get_settings(parse_flags([*LIMIT_FLAGS, "--validation-size", 1, "--data", tmp_path / "data"]))
-    splits = read_splits(settings, dict.fromkeys(DATASETS, ("train", "validation", "test")), ImageVerifier(tmp_path))
+    splits = read_verified_splits(
+        settings, dict.fromkeys(DATASETS, ("train", "validation", "test")), ImageVerifier(tmp_path)
+    )
     assert list_images(tmp_path) == {path for split in splits for path in split.path_by_image.values()}
     assert drops_connections or server.sent_bytes < 0.7 * sum(map(len, server.files.values()))
     assert run_download("--train-limit", "100", "--test-limit", "100") is None and len(list_images(tmp_path)) == 64

@@ -16,12 +16,13 @@ from helpers import (
     parse_flags,
     read_jsonl,
     read_results_json,
+    read_split,
     write_jsonl,
 )
 from pytest import approx
 
 import train
-from data import build_samples, read_split
+from data import build_samples
 from extras.baselines import METHODS
 from extras.methods import alasso, ecd, ewc, irg, mbp_like
 from extras.methods.scd_plus import compute_projector, pack_symmetric, unpack_symmetric

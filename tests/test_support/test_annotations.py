@@ -5,10 +5,10 @@ import json
 
 import pytest
 import torch
-from helpers import assert_same_run, read_jsonl, write_image, write_jsonl, write_official_datasets
+from helpers import assert_same_run, read_jsonl, read_split, write_image, write_jsonl, write_official_datasets
 
 import evaluate
-from data import build_samples, read_split
+from data import build_samples
 from extras.download.archives import DATASETS
 from support.dataset_layouts import read_annotations
 from support.errors import UserError

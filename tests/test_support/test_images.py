@@ -11,11 +11,11 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import assert_same_run, write_image, write_jsonl
+from helpers import assert_same_run, read_split, write_image, write_jsonl
 from PIL import Image, PngImagePlugin
 from transformers import ViltImageProcessorPil
 
-from data import build_samples, read_split
+from data import build_samples
 from support import loader
 from support.errors import UserError
 from support.images import open_image
