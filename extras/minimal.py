@@ -52,6 +52,11 @@ class Model(nn.Module):
         return self.mlp(query + context)[:, 0], attention[:, 0]
 
 
+def freeze_copy(student: Model) -> Model:
+    """Return the teacher. Without eval(), dropout would make f̂ and b̂ differ by chance, and so lower α."""
+    return copy.deepcopy(student).requires_grad_(False).eval()
+
+
 def compute_loss(student: Model, teacher: Model | None, domain: int, samples: Samples) -> Tensor:
     questions, images, answers = samples
     f, attention = student(questions, images)
@@ -87,7 +92,7 @@ def learn_domains(use_scd: bool, seed: int = 0) -> list[list[float]]:
     student = Model()
     matrix = []
     for domain in range(DOMAIN_COUNT):
-        teacher = copy.deepcopy(student).requires_grad_(False) if use_scd and domain > 0 else None
+        teacher = freeze_copy(student) if use_scd and domain > 0 else None
         optimizer = torch.optim.AdamW(student.parameters(), lr=5e-3)
         for _ in range(STEP_COUNT):
             compute_loss(student, teacher, domain, generate_samples(domain, 64)).backward()
