@@ -5,22 +5,24 @@ Sizes: N samples in a split, B in a batch, L text tokens, P patches in a batch, 
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from support.answers import Votes, find_majority_answers, normalize_votes
 from support.dataset_layouts import Annotations, read_annotations, resolve_image_path
-from support.distributed import get_device, shard_for_inference
+from support.distributed import INFERENCE_BATCH_SIZES, get_device, shard_for_inference
 from support.errors import UserError
+from support.images import ImageSource
 from support.loader import ImageCache, get_default_worker_count, map_in_threads
 from support.processor import Processor
 from support.progress import show_progress
-from support.records import Record
+from support.records import Record, check_question
 
 # The fixed subsets: random, yet the same for every method and seed --------------------------------
 
@@ -165,6 +167,13 @@ class Samples:
     def __len__(self) -> int:
         return len(self.token_ids)
 
+    def select(self, indices: list[int]) -> Self:
+        """Return the samples at `indices`. They share this object's answers and image cache."""
+        tensors = {
+            name: getattr(self, name)[indices] for name in ("image_indices", "token_ids", "text_lengths", "labels")
+        }
+        return replace(self, votes=[self.votes[index] for index in indices], **tensors)
+
     def load_batch(self, sample_indices: Tensor) -> Batch:
         paths = [self.image_paths[index] for index in self.image_indices[sample_indices].tolist()]
         patches_by_path = {path: self.image_cache.get_patches(path) for path in set(paths)}
@@ -206,3 +215,29 @@ def build_samples(split: Split, processor: Processor, worker_count: int | None =
         image_cache=ImageCache(processor.load_patches, cache_bytes),
         worker_count=get_default_worker_count() if worker_count is None else worker_count,
     )
+
+
+# Questions outside a dataset ----------------------------------------------------------------------
+
+
+def iterate_question_batches(
+    processor: Processor, images: Sequence[ImageSource], questions: Sequence[str]
+) -> Iterator[Batch]:
+    """Return an iterator of batches on the CPU, in order. Question i is about image i."""
+    if isinstance(images, ImageSource) or isinstance(questions, str):
+        raise UserError("images and questions must be lists, also for a single question")
+    images, questions = list(images), list(questions)
+    if len(images) != len(questions):
+        raise UserError(f"got {len(images)} images for {len(questions)} questions: pass one image for each question")
+    for index, (image, question) in enumerate(zip(images, questions, strict=True)):
+        check_question(f"questions[{index}]", question)
+        if isinstance(image, Image.Image):
+            image.load()  # here, because Pillow cannot decode one image from two threads
+    token_ids, text_lengths = processor.tokenize_questions(questions)
+
+    def load_batch(indices: Tensor) -> Batch:
+        patches = [processor.load_patches(images[index]) for index in indices.tolist()]
+        return collate_batch(indices, token_ids[indices], text_lengths[indices], patches)
+
+    batch_indices = torch.arange(len(questions)).split(INFERENCE_BATCH_SIZES[get_device().type]) if questions else ()
+    return map_in_threads(load_batch, batch_indices, get_default_worker_count())

@@ -14,6 +14,7 @@ __lazy_modules__ = [  # stored results are printed without torch, and training n
     "storage.splits",
     "storage.tables",
     "support.distributed",
+    "support.images",
 ]
 
 import argparse
@@ -23,16 +24,17 @@ from statistics import mean
 
 import torch
 
-from data import Samples, collate_batch
+from data import Samples, iterate_question_batches
 from model import VQAModel
 from storage.checkpoints import load_model
-from storage.results import Results, get_domain_index, read_finished_runs, read_results
+from storage.results import Results, find_domain, read_finished_runs, read_results
 from storage.splits import open_stored_split
 from storage.tables import format_comparison_tables
 from support.answers import Votes, find_majority_answers
 from support.command import build_parser, get_extra_command, run_command
 from support.distributed import init_distributed, print0, sum_over_ranks
 from support.errors import UserError
+from support.images import ImageSource
 from support.markdown import format_markdown_table
 from support.records import check_question
 
@@ -126,14 +128,34 @@ def recompute_matrix(results: Results, split: str, data_directory: Path | None) 
     return matrix
 
 
-def answer_question(model: VQAModel, domain: str, image_path: Path, question: str) -> str:
-    """Return the five most probable answers of `domain`, with their probabilities."""
-    token_ids, text_lengths = model.processor.tokenize_questions([question])
-    batch = collate_batch(torch.arange(1), token_ids, text_lengths, [model.processor.load_patches(image_path)])
-    with torch.no_grad():
-        logits = model.compute_logits(batch.to(model.device), domain)[0]
-    ranking = sorted(zip(logits.softmax(dim=0).tolist(), model.answers_by_domain[domain], strict=True), reverse=True)
-    return "\n".join(f"{probability:7.2%}  {answer}" for probability, answer in ranking[:5])
+def load_run(run_directory: str | Path) -> VQAModel:
+    """Return a run's model after its last finished domain, on the GPU if there is one."""
+    return load_model(read_results(Path(run_directory)))
+
+
+def answer_questions(
+    model: VQAModel, domain: str, images: Sequence[ImageSource], questions: Sequence[str]
+) -> list[dict[str, float]]:
+    """Answer each question about its image, which is a path or a Pillow image, with the head of `domain`.
+
+    Returns, for each question, the probability of every answer of that domain, from the most probable down.
+    """
+    domain = find_domain(list(model.answers_by_domain), domain)
+    answers = model.answers_by_domain[domain]
+    distributions = []
+    for batch in iterate_question_batches(model.processor, images, questions):
+        with torch.no_grad():
+            logits = model.compute_logits(batch.to(model.device), domain)
+        probabilities, ranking = logits.softmax(dim=1).sort(dim=1, descending=True, stable=True)
+        for row, output_indices in zip(probabilities.tolist(), ranking.tolist(), strict=True):
+            distributions.append({answers[index]: value for index, value in zip(output_indices, row, strict=True)})
+    return distributions
+
+
+def format_top_answers(model: VQAModel, domain: str, image_path: Path, question: str) -> str:
+    """List the five most probable answers to one question."""
+    (distribution,) = answer_questions(model, domain, [image_path], [question])
+    return "\n".join(f"{probability:7.2%}  {answer}" for answer, probability in list(distribution.items())[:5])
 
 
 # The command --------------------------------------------------------------------------------------
@@ -158,9 +180,7 @@ def format_answers(args: argparse.Namespace) -> str:
     if args.domain is None:
         raise UserError(f"pass --domain, or use {get_extra_command('router')} with these arguments to infer the domain")
     check_question("--question", args.question)
-    results = read_results(args.runs[0])
-    domain = results["order"][get_domain_index(results, args.domain)]
-    return answer_question(load_model(results), domain, args.image, args.question)
+    return format_top_answers(load_run(args.runs[0]), args.domain, args.image, args.question)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

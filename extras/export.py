@@ -16,7 +16,7 @@ import transformers
 
 from model import VQAModel
 from storage.checkpoints import load_model
-from storage.results import get_domain_index, read_results
+from storage.results import find_domain, read_results
 from support.command import build_parser, run_command
 from support.errors import UserError
 from support.filesystem import convert_write_errors
@@ -50,9 +50,7 @@ def answer_question(image_path, question):
     return model.config.id2label[model(**inputs).logits.argmax().item()]
 ```
 """
-IMAGE_MODULE_IMPORTS = (
-    "from contextlib import suppress\n\nimport numpy as np\nfrom PIL import Image, ImageFile, ImageOps\n"
-)
+IMAGE_MODULE_IMPORTS = "from contextlib import suppress\n\nimport numpy as np\nfrom PIL import Image, ImageOps\n"
 
 
 def export_model(model: VQAModel, domain: str, output_directory: Path) -> None:
@@ -90,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.out.exists() and any(args.out.iterdir()):
             raise UserError(f"--out {args.out} is not empty: choose a new directory")
         results = read_results(args.run)
-        domain = results["order"][get_domain_index(results, args.domain)]
+        domain = find_domain(results.finished_domains, args.domain)
         export_model(load_model(results), domain, args.out)
         print(f"wrote {args.out}")
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 EXTRAS = ["demo", "minimal", "toy", "download", "baselines", "joint", "summary", "analyze", "export"]
-EXTRAS += ["router", "figures", "tensorboard_log", "domain_gap", "benchmark", "scale"]
+EXTRAS += ["explain", "router", "figures", "tensorboard_log", "domain_gap", "benchmark", "scale"]
 SCRIPTS = {"train": "train", "evaluate": "evaluate"} | {name: f"extras.{name}" for name in EXTRAS}
 
 if __name__ == "__main__":

@@ -119,8 +119,7 @@ def evaluate_domain(model: VQAModel, samples: Samples, summaries: dict[str, Summ
     labeled_accuracy = evaluate.score_answers(answers, samples.votes)
     for other_domain in set(domains) - {samples.domain}:
         indices = [index for index, domain in enumerate(domains) if domain == other_domain]
-        inputs = {name: getattr(samples, name)[indices] for name in ("image_indices", "token_ids", "text_lengths")}
-        other_answers = evaluate.predict_answers(model, replace(samples, domain=other_domain, **inputs))
+        other_answers = evaluate.predict_answers(model, replace(samples.select(indices), domain=other_domain))
         for index, answer in zip(indices, other_answers, strict=True):
             answers[index] = answer
     recognized_percentage = 100 * domains.count(samples.domain) / len(domains)
@@ -144,7 +143,7 @@ def answer_question(model: VQAModel, summaries: dict[str, Summary], args: argpar
     token_ids, text_lengths = model.processor.tokenize_questions([args.question])
     colors = read_color_statistics([args.image], model.processor)
     (domain,) = predict_domains(summaries, token_ids, text_lengths, colors, model.processor)
-    return f"domain: {domain}\n{evaluate.answer_question(model, domain, args.image, args.question)}"
+    return f"domain: {domain}\n{evaluate.format_top_answers(model, domain, args.image, args.question)}"
 
 
 def main(argv: Sequence[str] | None = None) -> None:

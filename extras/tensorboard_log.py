@@ -5,25 +5,15 @@ python -m extras.tensorboard_log RUN ... && tensorboard --logdir runs
 The x axis counts steps over all domains. Repeating the command replaces the events, also during training.
 """
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from storage.log import STEP_FIELDS
+from storage.log import STEP_FIELDS, read_log
 from storage.results import MATRIX_KEYS, read_results_file
 from support.command import build_parser, require_package, run_command
-from support.errors import UserError
 
 with require_package("tensorboard"):
     from torch.utils.tensorboard import SummaryWriter
-
-
-def read_log(path: Path) -> list[dict[str, float | str]]:
-    complete_lines = path.read_bytes().split(b"\n")[:-1]  # training may be writing the last line
-    try:
-        return [json.loads(line) for line in complete_lines]
-    except ValueError as error:
-        raise UserError(f"{path} is corrupt: {error}") from None
 
 
 def write_events(run_directory: Path) -> Path:

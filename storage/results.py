@@ -27,6 +27,11 @@ class Results(dict[str, Any]):
         return self["order"][: len(self["accuracy"][-1])] if self["accuracy"] else []
 
     @property
+    def is_joint(self) -> bool:
+        """Whether the run learned several domains at once, so that its matrix has one row."""
+        return len(self["accuracy"][0]) > 1
+
+    @property
     def settings(self) -> dict[str, Any]:
         return {key: self[key] for key in TOP_LEVEL_SETTINGS} | self["settings"]
 
@@ -91,9 +96,9 @@ def read_finished_runs(run_directories: Sequence[Path], split: str = "test") -> 
     return runs
 
 
-def get_domain_index(results: Results, domain: str) -> int:
-    """Return the index in the run's order of the finished domain that --domain names."""
-    lower_case_names = [name.lower() for name in results.finished_domains]
-    if domain.strip().lower() not in lower_case_names:
-        raise UserError(f"--domain {domain}: this run has learned {', '.join(results.finished_domains)}")
-    return lower_case_names.index(domain.strip().lower())
+def find_domain(learned_domains: Sequence[str], name: str) -> str:
+    """Return the one of `learned_domains` that `name` spells, in any letter case."""
+    for domain in learned_domains:
+        if domain.lower() == name.strip().lower():
+            return domain
+    raise UserError(f"unknown domain '{name}': this run has learned {', '.join(learned_domains)}")

@@ -9,6 +9,7 @@ from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
 from support.errors import UserError
 
+ImageSource = str | Path | Image.Image
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # by default, 1 MB of metadata makes a PNG unreadable
 
 
@@ -35,13 +36,14 @@ def stretch_to_8_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(np.nan_to_num(values, posinf=0, neginf=0).round().astype(np.uint8))
 
 
-def convert_to_rgb(file: ImageFile.ImageFile) -> Image.Image:
+def convert_to_rgb(file: Image.Image) -> Image.Image:
     """Return an RGB image: upright, 8 bits deep, and white where it is transparent."""
-    has_16_bit_color = file.mode in ("RGB", "RGBA") and any(";16" in str(tile.args) for tile in file.tile)
+    tiles = getattr(file, "tile", ())  # how an unloaded file is encoded
+    has_16_bit_color = file.mode in ("RGB", "RGBA") and any(";16" in str(tile.args) for tile in tiles)
     file.load()
     with suppress(Exception):  # invalid EXIF data can raise, also after the pixels have been transposed
         ImageOps.exif_transpose(file, in_place=True)
-    image: Image.Image = file
+    image = file
     if has_16_bit_color or image.mode.startswith(("I", "F")):
         image = stretch_to_8_bits(image)
     is_opaque_rgba = image.mode == "RGBA" and image.getchannel("A").getextrema()[0] == 255  # as in CLEVR
@@ -50,6 +52,9 @@ def convert_to_rgb(file: ImageFile.ImageFile) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def open_image(path: str | Path) -> Image.Image:
-    with open_image_file(path) as file:
+def open_image(source: ImageSource) -> Image.Image:
+    """Read a file, or convert a copy of a Pillow image."""
+    if isinstance(source, Image.Image):
+        return convert_to_rgb(source.copy())
+    with open_image_file(source) as file:
         return convert_to_rgb(file)

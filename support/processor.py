@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from support.images import open_image
+from support.images import ImageSource, open_image
 
 TOKENIZER_CHUNK_SIZE = 4096  # a million encodings at once take gigabytes
 FIXED_IMAGE_SETTINGS = {"do_resize": True, "do_rescale": True, "do_normalize": True, "rescale_factor": 1 / 255}
@@ -65,9 +65,9 @@ class Processor:
         rounded_sides = [int(scale_factor * side + 0.5) // size_divisor * size_divisor for side in sides]
         return [max(side, size_divisor, self.config.patch_size) for side in rounded_sides]
 
-    def load_patches(self, path: str | Path) -> Tensor:
-        """Decode and resize an image file. Returns (height, width, p, p, 3) uint8, with the first two in patches."""
-        pixels = torch.from_numpy(np.array(open_image(path)))  # (height, width, 3)
+    def load_patches(self, image: ImageSource) -> Tensor:
+        """Decode and resize an image. Returns (height, width, p, p, 3) uint8, with the first two in patches."""
+        pixels = torch.from_numpy(np.array(open_image(image)))  # (height, width, 3)
         size = self.compute_resized_size(*pixels.shape[:2])
         if size != list(pixels.shape[:2]):  # on uint8 this is several times faster than Pillow's resize
             mode = RESAMPLING_MODES[self.image_processor.resample]

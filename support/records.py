@@ -31,6 +31,8 @@ def get_field(location: str, entry: Any, name: str, expected_type: Any = str) ->
 
 
 def check_question(location: str, question: str) -> None:
+    if not isinstance(question, str):
+        raise UserError(f"{location}: the question must be text, not {question!r:.60}")
     if len(question) > MAX_QUESTION_LENGTH:
         raise UserError(f"{location}: the question has {len(question)} characters: shorten it to {MAX_QUESTION_LENGTH}")
     if not question.strip():

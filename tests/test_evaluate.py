@@ -5,12 +5,14 @@ import shutil
 import sys
 
 import pytest
-from helpers import ENV, parse_table, read_results_json, read_split, run_python, write_image, write_jsonl
+from helpers import ENV, parse_table, read_jsonl, read_results_json, read_split, run_python, write_image, write_jsonl
+from PIL import ExifTags, Image
 
 import evaluate
 from data import build_samples
 from extras import toy
 from support.config import PAPER_DOMAINS
+from support.errors import UserError
 from support.markdown import escape_markdown
 
 
@@ -197,7 +199,52 @@ def test_question_needs_no_dataset(run_training, data_directory, run_evaluate, t
     percentages = [float(percentage) for percentage, _ in lines]
     assert sorted(answer for _, answer in lines) == [f"b{index}" for index in range(5)]
     assert percentages == sorted(percentages, reverse=True) and sum(percentages) == pytest.approx(100, abs=0.03)
-    assert "--domain z: this run has learned a, b, c" in run_evaluate(*flags, "--domain", "z")
+    assert "unknown domain 'z': this run has learned a, b, c" in run_evaluate(*flags, "--domain", "z")
     assert "python -m extras.router" in run_evaluate(*flags)
     assert "all of --domain" in run_evaluate(flags[0], "--domain", "b")
     assert "the question is empty" in run_evaluate(*flags, "--domain", "b", "--question", "")
+
+
+@pytest.mark.parametrize("method", ["scd", "lora --weight 1"])
+def test_answer_questions_gives_stored_accuracy_in_batches(run_training, learnable_flags, data_directory, method):
+    run_directory = run_training(*learnable_flags, "--order", "a,b", "--method", *method.split())
+    model = evaluate.load_run(str(run_directory))
+    records = read_jsonl(data_directory / "b/test.jsonl") * 8  # more than one batch on any device
+    paths = [data_directory / "b" / record["image"] for record in records]
+    questions = [record["question"] for record in records]
+    distributions = evaluate.answer_questions(model, "B", paths, questions)
+    top_answers = [next(iter(distribution)) for distribution in distributions]
+    accuracy = evaluate.score_answers(top_answers, [(record["answer"],) for record in records])
+    assert accuracy == read_results_json(run_directory)["accuracy"][-1][1] > 60
+    for index in (0, 1, 143):
+        (expected,) = evaluate.answer_questions(model, "b", [str(paths[index])], [questions[index]])
+        assert distributions[index] == pytest.approx(expected, abs=1e-5) and sum(expected.values()) == pytest.approx(1)
+
+
+def test_pillow_image_gives_answers_of_its_file_and_is_unchanged(model, tmp_path):
+    model.add_head("a", list("xyz"))
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.open(write_image(tmp_path / "x.png", (48, 24), mode="P")).save(tmp_path / "rotated.png", exif=exif)
+    image = Image.open(tmp_path / "rotated.png")
+    images = [tmp_path / "rotated.png", image, tmp_path / "x.png", Image.open(tmp_path / "x.png").convert("RGB")]
+    distributions = evaluate.answer_questions(model, "a", images, ["what"] * 4)
+    assert distributions[0] == pytest.approx(distributions[1]) != pytest.approx(distributions[2])
+    assert distributions[2] == pytest.approx(distributions[3]) and (image.size, image.mode) == ((48, 24), "P")
+    assert evaluate.answer_questions(model, "a", [], []) == []
+
+
+@pytest.mark.parametrize(
+    "images, questions, message",
+    [
+        ("x.png", "what?", "must be lists"),
+        (["x.png"], ["what", "why"], "1 images for 2 questions"),
+        (["x.png"] * 2, ["what", " "], r"questions\[1\]: the question is empty"),
+        (["x.png"], [None], r"questions\[0\]: the question must be text"),
+        (["x.png"], ["what"], "cannot read image x.png"),
+    ],
+)
+def test_answer_questions_names_invalid_argument(model, images, questions, message):
+    model.add_head("a", ["x"])
+    with pytest.raises(UserError, match=message):
+        evaluate.answer_questions(model, "a", images, questions)

@@ -10,6 +10,7 @@ from math import exp, sqrt
 from statistics import mean
 from xml.etree import ElementTree
 
+import matplotlib
 import numpy as np
 import pytest
 import torch
@@ -34,7 +35,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import evaluate
-from extras import analyze, demo, domain_gap, export, figures, joint, scale, tensorboard_log, toy
+import losses
+from extras import analyze, demo, domain_gap, export, figures, joint, minimal, scale, tensorboard_log, toy
 from extras.benchmark import trials
 from extras.benchmark.__main__ import parse_options
 from extras.benchmark.workloads import ProjectWorkloads, StockWorkloads
@@ -54,9 +56,14 @@ def test_toy_scenes_match_published_checksum():
 def test_demo_scd_forgets_less_than_sft(tmp_path, capsys, monkeypatch):
     """Two of the five domains, to keep it short. The margins allow for rounding, which differs between CPUs."""
     monkeypatch.setattr(toy, "DOMAINS", toy.DOMAINS[:2])
+    torch.set_num_threads(2)
     demo.main(["--out", str(tmp_path), "--seed", "7", "--workers", "0"])
-    assert capsys.readouterr().out.count("after toy-meadow") == 2
+    assert torch.get_num_threads() == 1
+    output = capsys.readouterr().out
+    assert output.count("after toy-meadow") == 2
     sft, scd = (read_results_json(tmp_path / method)["accuracy"] for method in ("sft", "scd"))
+    assert parse_table(output)["scd"] == [f"{mean(scd[1]):.1f}", f"{scd[0][0] - scd[1][0]:.1f}"]
+    assert "docs/walkthrough.md" in output and output.endswith(f"python -m extras.explain {tmp_path / 'scd'}\n")
     assert min(sft[0][0], sft[1][1], scd[1][1]) > 70
     assert evaluate.forgetting(sft)[0] > max(15, evaluate.forgetting(scd)[0] + 5)
 
@@ -67,6 +74,15 @@ def test_minimal_example_runs_beside_losses_alone(tmp_path):
     output = run_python("minimal.py", cwd=tmp_path, env=ENV | {"PYTHONPATH": ""}).stdout
     sft_forgetting, scd_forgetting = map(float, re.findall(r"forgetting ([\d.]+)", output))
     assert sft_forgetting > scd_forgetting + 10
+
+
+def test_minimal_teacher_is_deterministic_under_dropout():
+    student = minimal.Model()
+    student.mlp.append(torch.nn.Dropout(0.1))
+    teacher = minimal.freeze_copy(student)
+    questions, images, _ = minimal.generate_samples(0, 8)
+    alpha, _ = losses.self_critical_temperatures(teacher(questions, images)[0], teacher(questions, images)[0])
+    assert alpha.tolist() == approx([4] * 8) and student.training
 
 
 def test_joint_training_learns_each_domain_on_its_head(
@@ -161,7 +177,7 @@ def test_figures_keep_dollars_as_text(run_training, data_directory, tmp_path, mo
     runs = [
         str(run_training("--order", f"{name},b", "--top-k", 30, "--seed", seed, out=f"seed{seed}")) for seed in (0, 1)
     ]
-    monkeypatch.setitem(figures.matplotlib.rcParams, "svg.fonttype", "none")
+    monkeypatch.setitem(matplotlib.rcParams, "svg.fonttype", "none")
     last_accuracy = f"{read_results_json(tmp_path / 'seed0')['accuracy'][1][1]:.1f}"
     expected_texts = {"curve": ["scd", name], "average": ["scd"], "retention": ["scd"], "matrix": [last_accuracy, name]}
     expected_texts |= {"samples": ["___", name], "attention": ["K = 30", name]}
