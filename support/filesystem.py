@@ -2,7 +2,6 @@
 
 __lazy_modules__ = ["filelock"]  # printing stored results needs no lock
 
-import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,6 +41,7 @@ def open_atomically(path: Path) -> Iterator[BinaryIO]:
 @contextmanager
 def hold_lock(path: Path) -> Iterator[None]:
     """Hold the lock file `path`. The operating system releases it when the process ends, however it ends."""
+    path.open("ab").close()  # raises the errors that are not about locking
     lock = filelock.FileLock(path, blocking=False, fallback_to_soft=False)  # a soft lock outlives a killed process
     try:
         lock.acquire()
@@ -50,9 +50,7 @@ def hold_lock(path: Path) -> Iterator[None]:
             f"another command is writing to {path.parent}: wait for it or use another directory. "
             f"If no command is running, delete {path}"
         ) from None
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            raise
+    except OSError:  # each file system without locks has its own error number
         print(f"the file system cannot lock {path}: continuing, so start no second command there", flush=True)
     try:
         yield

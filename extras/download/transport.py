@@ -52,8 +52,16 @@ def get_retry_after_seconds(response: requests.Response | None) -> float:
     return 0
 
 
-def call_with_retries[T](function: Callable[[], T], url: str, get_progress: Callable[[], int] = int) -> T:
-    """Call `function` until it succeeds, or fails ATTEMPT_COUNT times in a row without raising `get_progress()`."""
+def call_with_retries[T](
+    function: Callable[[], T],
+    url: str,
+    get_progress: Callable[[], int] = int,
+    should_stop: threading.Event | None = None,
+) -> T:
+    """Call `function` until it succeeds, or fails ATTEMPT_COUNT times in a row without raising `get_progress()`.
+
+    Ctrl-C reaches only the main thread, so another thread needs `should_stop` to end the wait between two attempts.
+    """
     failure_count = 0
     best_progress = get_progress()
     while True:
@@ -73,7 +81,11 @@ def call_with_retries[T](function: Callable[[], T], url: str, get_progress: Call
                 raise UserError(f"cannot download {url} ({error})") from None
             if retry_after:
                 tqdm.write(f"waiting {retry_after:.0f} s, as {url} asks")
-            time.sleep(max(retry_after, RETRY_DELAY_SECONDS * 2 ** (failure_count - 1)))
+            delay_seconds = max(retry_after, RETRY_DELAY_SECONDS * 2 ** (failure_count - 1))
+            if should_stop is None:
+                time.sleep(delay_seconds)
+            elif should_stop.wait(delay_seconds):
+                raise UserError(f"stopped downloading {url}") from None
 
 
 def request_from_offset(url: str, byte_range: str) -> requests.Response:
@@ -175,9 +187,9 @@ def extract_local_members(archive_path: Path, is_selected: Callable[[str], bool]
     archive_path.unlink()
 
 
-def open_remote_zip(url: str) -> zipfile.ZipFile:
+def open_remote_zip(url: str, should_stop: threading.Event | None = None) -> zipfile.ZipFile:
     options = {"session": requests.Session(), "headers": HEADERS, "timeout": TIMEOUT_SECONDS}
-    return call_with_retries(lambda: remotezip.RemoteZip(url, **options), url)
+    return call_with_retries(lambda: remotezip.RemoteZip(url, **options), url, should_stop=should_stop)
 
 
 def list_remote_members(url: str) -> list[zipfile.ZipInfo]:
@@ -195,13 +207,13 @@ def extract_remote_members(url: str, names: Sequence[str], directory: Path) -> N
         remaining_names = list(reversed(shard))
 
         def extract_remaining() -> None:  # a failed transfer leaves a RemoteZip unusable, so each attempt opens one
-            with open_remote_zip(url) as archive:
+            with open_remote_zip(url, should_stop) as archive:
                 while remaining_names and not should_stop.is_set():
                     extract_member(archive, remaining_names[-1], directory)
                     remaining_names.pop()
                     progress_bar.update()
 
-        call_with_retries(extract_remaining, url, lambda: -len(remaining_names))
+        call_with_retries(extract_remaining, url, lambda: -len(remaining_names), should_stop)
 
     with progress_bar, ThreadPoolExecutor(connection_count) as executor:
         try:

@@ -4,11 +4,12 @@ import hashlib
 import io
 import re
 import shutil
+import signal
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import pytest
 from helpers import parse_flags, read_all_files, read_split, write_official_datasets
@@ -17,9 +18,9 @@ from extras.download import __main__ as download
 from extras.download import transport
 from extras.download.archives import DATASETS
 from storage.image_checks import ImageVerifier
-from storage.settings import get_settings
 from storage.splits import read_verified_splits
 from support.config import PAPER_LIMITS
+from support.flags import get_settings
 
 IMAGE_SUFFIXES = (".png", ".jpg")
 LIMIT_FLAGS = ["--train-limit", "3", "--test-limit", "2"]
@@ -222,6 +223,25 @@ def test_retry_after_is_waited_for_within_limit(run_download, server, monkeypatc
     assert run_download("--order", "clevr") is None and delays == [30, 30]
     server.retry_after_values = [301]
     assert "wait of 301 s, and the limit is 300 s" in run_download("--order", "gqa") and len(delays) == 2
+
+
+@pytest.mark.parametrize("failing_name", ["remotezip.RemoteZip", "extras.download.transport.extract_member"])
+def test_interrupt_ends_wait_of_worker_thread(monkeypatch, tmp_path, failing_name):
+    """The server asks for a wait, and Ctrl-C follows. No second attempt may be made after it."""
+    attempts = []
+
+    def ask_for_wait(*_, **__):
+        attempts.append(1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        raise transport.requests.HTTPError(response=Mock(headers={"Retry-After": "300"}))
+
+    monkeypatch.setattr("remotezip.RemoteZip", MagicMock())
+    monkeypatch.setattr(failing_name, ask_for_wait)
+    monkeypatch.setattr(transport, "time", Mock(**{"sleep.side_effect": AssertionError}))
+    monkeypatch.setattr(transport.tqdm, "write", Mock())
+    with pytest.raises(KeyboardInterrupt):
+        transport.extract_remote_members("http://127.0.0.1/x.zip", ["x.png"], tmp_path)
+    assert attempts == [1] and not transport.time.sleep.called
 
 
 def test_failed_domain_does_not_stop_others(run_download, server, tmp_path):
