@@ -4,7 +4,7 @@ __lazy_modules__ = ["transformers", "transformers.initialization"]  # they take 
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,9 @@ from transformers.initialization import no_init_weights
 
 from support.errors import UserError, get_first_line
 from support.processor import Processor
+
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+MERGE_REMEDY = "merge any adapter into the weights and save them again"
 
 
 def configure_transformers() -> None:
@@ -33,12 +36,18 @@ def convert_loading_errors(flag: str, name_or_path: str | Path) -> Iterator[None
 
 
 def load_pretrained(model_class: Any, name_or_path: str | Path) -> Any:
-    """Load float32 weights. A missing weight is an error, since transformers would initialise it at random."""
+    """Load float32 weights. transformers would initialise a missing weight at random, and drop an unknown one.
+
+    Both are errors. Only a task head, which lies outside the model's own modules, may be dropped.
+    """
     configure_transformers()
     model, loading_info = model_class.from_pretrained(name_or_path, dtype=torch.float32, output_loading_info=True)
     missing_keys = sorted(key for key in loading_info["missing_keys"] if not key.endswith("num_batches_tracked"))
     if missing_keys:
         raise ValueError(f"{len(missing_keys)} weights are missing, such as {missing_keys[0]}")
+    own_modules = {model.base_model_prefix, *dict(model.named_children())}
+    if dropped_keys := sorted(key for key in loading_info["unexpected_keys"] if key.split(".")[0] in own_modules):
+        raise ValueError(f"{len(dropped_keys)} weights would be dropped, such as {dropped_keys[0]}: {MERGE_REMEDY}")
     return model
 
 
@@ -54,11 +63,20 @@ def load_processor(name_or_path: str | Path) -> Processor:
         return Processor(config, tokenizer, transformers.ViltImageProcessorPil.from_pretrained(name_or_path))
 
 
+def check_no_adapter_files(name_or_path: str | Path) -> None:
+    for file_name in ADAPTER_FILES:
+        with suppress(OSError):  # raised if the file does not exist
+            if transformers.utils.cached_file(name_or_path, file_name):
+                raise ValueError(f"its {file_name} would be ignored: {MERGE_REMEDY}, or remove the adapter's files")
+
+
 def load_vilt(name_or_path: str | Path) -> tuple[Any, Processor]:
     """Return a pretrained ViltModel and its processor."""
     processor = load_processor(name_or_path)
     with convert_loading_errors("--backbone", name_or_path):
+        processor.check_model_settings()
         processor.check_image_settings()
+        check_no_adapter_files(name_or_path)
         return load_pretrained(transformers.ViltModel, name_or_path).eval(), processor
 
 
