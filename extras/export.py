@@ -8,6 +8,7 @@ README.md has an example.
 
 import copy
 import inspect
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,16 +22,18 @@ from support.command import build_parser, run_command
 from support.errors import UserError
 from support.filesystem import convert_write_errors
 from support.images import convert_to_rgb, stretch_to_8_bits
+from support.markdown import escape_markdown
 from support.processor import FIXED_IMAGE_SETTINGS
 
 MODEL_CARD = """---
 library_name: transformers
-pipeline_tag: visual-question-answering
+{base_model_field}tags: [vilt, vqa]
 ---
 
 # ViLT for visual question answering
 
-One domain's model from a lifelong VQA run. `config.id2label` has its answers.
+One domain's model from a lifelong VQA run, fine-tuned from {backbone}.
+`config.id2label` has its answers.
 
 Read images with `convert_to_rgb`, as training did. Pillow's `convert("RGB")` clips 16-bit images and ignores
 transparency and EXIF orientation, which changes the predictions. `load_image.py` in this directory defines it.
@@ -53,7 +56,17 @@ def answer_question(image_path, question):
 IMAGE_MODULE_IMPORTS = "from contextlib import suppress\n\nimport numpy as np\nfrom PIL import Image, ImageOps\n"
 
 
-def export_model(model: VQAModel, domain: str, output_directory: Path) -> None:
+def format_model_card(backbone: str) -> str:
+    """Name the backbone. The hub accepts only one of its own names as `base_model`, and a local path stays private."""
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", backbone, re.ASCII) and not Path(backbone).exists()
+    if is_hub_name:
+        return MODEL_CARD.format(base_model_field=f"base_model: {backbone}\n", backbone=escape_markdown(backbone))
+    return MODEL_CARD.format(
+        base_model_field="", backbone=f"the local checkpoint {escape_markdown(Path(backbone).name)}"
+    )
+
+
+def export_model(model: VQAModel, domain: str, backbone: str, output_directory: Path) -> None:
     answers = model.answers_by_domain[domain]
     k = model.get_head_index(domain)
     config = copy.deepcopy(model.processor.config)
@@ -75,7 +88,7 @@ def export_model(model: VQAModel, domain: str, output_directory: Path) -> None:
         model.processor.image_processor.save_pretrained(output_directory)  # so that it is also a --backbone
         image_module = [IMAGE_MODULE_IMPORTS, *map(inspect.getsource, (stretch_to_8_bits, convert_to_rgb))]
         (output_directory / "load_image.py").write_text("\n\n".join(image_module), encoding="utf-8")
-        (output_directory / "README.md").write_text(MODEL_CARD, encoding="utf-8")
+        (output_directory / "README.md").write_text(format_model_card(backbone), encoding="utf-8")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -89,7 +102,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError(f"--out {args.out} is not empty: choose a new directory")
         results = read_results(args.run)
         domain = find_domain(results.finished_domains, args.domain)
-        export_model(load_model(results), domain, args.out)
+        export_model(load_model(results), domain, results.settings["backbone"], args.out)
         print(f"wrote {args.out}")
 
 

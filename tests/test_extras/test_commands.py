@@ -301,6 +301,13 @@ def test_model_card_example_gives_run_predictions(run_training, data_directory, 
     assert [example["answer_question"](path, "what") for path in paths] == list("0123")
 
 
+def test_model_card_names_base_model_and_no_pipeline(backbone_directory):
+    card = export.format_model_card("dandelin/vilt-b32-mlm")
+    assert "\nbase_model: dandelin/vilt-b32-mlm\n" in card and "pipeline" not in card
+    card = export.format_model_card(str(backbone_directory))
+    assert "base_model" not in card and backbone_directory.name in card and str(backbone_directory) not in card
+
+
 def test_bounds_are_drawn_and_lines_differ_without_color(write_results):
     runs = [write_results([[80], [60, 70]], "ab", method) for method in ("sft", "scd")]
     runs += [write_results([[90, 50]], "ab", "joint"), write_results([[84]], "a", "sft")]
