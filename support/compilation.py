@@ -61,13 +61,20 @@ def count_padding(size: int) -> int:
     return SIZE_MULTIPLE - size % SIZE_MULTIPLE
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return any(child._forward_hooks or child._forward_pre_hooks or child._backward_hooks for child in module.modules())
+def must_run_eagerly(vilt: nn.Module) -> bool:
+    """Return whether a module has a hook, which must see no padding row, or a weight with an offset applied.
+
+    Such a weight is a new tensor in every step, and torch records another CUDA graph for each new weight address.
+    """
+    has_hooks = any(
+        child._forward_hooks or child._forward_pre_hooks or child._backward_hooks for child in vilt.modules()
+    )
+    return has_hooks or not all(isinstance(weight, nn.Parameter) for weight in vilt.parameters())
 
 
 def run_compiled(encoder: Encoder, model: Any, embeddings: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
-    """Call the compiled `encoder` on padded inputs. With hooks it runs eagerly, so that they see no padding row."""
-    if has_hooks(model.vilt) or not torch.is_grad_enabled():
+    """Call the compiled `encoder` on padded inputs."""
+    if must_run_eagerly(model.vilt) or not torch.is_grad_enabled():
         return encoder(model, embeddings, packing)
     assert packing.token_counts is not None
     T = packing.mask.shape[1]

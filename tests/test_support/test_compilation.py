@@ -118,7 +118,7 @@ def test_flash_attention_traces_as_one_graph(fresh_compiler, monkeypatch):
 
 
 @needs_gpu
-@pytest.mark.parametrize("method", ["scd", "dkd-like", "scd-plus", "lora", "replay"])
+@pytest.mark.parametrize("method", ["scd", "dkd-like", "scd-plus", "replay"])
 def test_cuda_graphs_under_ddp_match_eager(run_training, wide_backbone, tmp_path, monkeypatch, method):
     replay_graph = Mock(wraps=torch.cuda.CUDAGraph.replay)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replay_graph(graph))
@@ -225,11 +225,17 @@ def test_cudnn_attention_is_disabled_inside_encoder_only(build_second_domain_ste
     assert set(backend_states) == {(False, True)} and torch.backends.cuda.cudnn_sdp_enabled()
 
 
-def test_offsets_reach_traced_encoder(run_training, fresh_compiler, monkeypatch):
-    """The weights that lora replaces must be inputs of the graph. aot_eager traces without generating code."""
-    compiled_encoder = torch.compile(run_encoder, fullgraph=True, backend="aot_eager")
-    monkeypatch.setattr(compilation, "compile_function", lambda _: compiled_encoder)
-    run_training("--method", "sft", "--order", "a")
-    compiled_run = run_training("--method", "lora", "--compile", "on")
-    assert_same_run(compiled_run, run_training("--method", "lora", out="eager"), tolerance=ROUNDING_TOLERANCE)
-    assert counters["stats"]["unique_graphs"] == 1
+@pytest.mark.parametrize("flags", METHOD_FLAGS, ids=lambda flags: flags[1])
+def test_compiled_encoder_sees_fixed_weight_addresses(run_training, eager_encoder, monkeypatch, flags):
+    """torch treats a module's tensors as static inputs of a CUDA graph, and records again whenever one moves."""
+    weights_by_model = {}  # holding each tensor keeps its address from being reused
+
+    def check_addresses(model, *inputs):
+        weights = [weight.detach() for weight in model.vilt.parameters()]
+        first_weights = weights_by_model.setdefault(model, weights)
+        assert [weight.data_ptr() for weight in weights] == [weight.data_ptr() for weight in first_weights]
+        return run_encoder(model, *inputs)
+
+    monkeypatch.setattr(compilation, "compile_function", lambda _: check_addresses)
+    run_training(*flags, "--order", "a,b", "--compile", "on")
+    assert weights_by_model
