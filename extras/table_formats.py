@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from typing import NamedTuple
 
 from support.markdown import escape_markdown, format_markdown_table
@@ -9,6 +10,7 @@ from support.markdown import escape_markdown, format_markdown_table
 LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"}
 LATEX_ESCAPES |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
 LATEX_ESCAPES |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
+LATEX_LIGATURE = re.compile(r"([-`',])(?=\1)|[!?](?=`)")  # the first character of a pair such as -- or ''
 
 
 class Statistic(NamedTuple):
@@ -57,7 +59,7 @@ def format_csv(table: Table) -> str:
 
 def escape_latex(text: str) -> str:
     escaped_text = "".join(LATEX_ESCAPES.get(character, character) for character in " ".join(text.splitlines()))
-    return escaped_text.replace("--", "-{}-")  # or it is a dash
+    return LATEX_LIGATURE.sub(r"\g<0>{}", escaped_text)
 
 
 def format_latex(table: Table) -> str:
