@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from support.answers import Votes, find_majority_answers, normalize_votes
-from support.dataset_layouts import Annotations, read_annotations, resolve_image_path
+from support.dataset_layouts import CURRENT_RULES, Annotations, DataRules, read_annotations, resolve_image_path
 from support.distributed import INFERENCE_BATCH_SIZES, get_device, shard_for_inference
 from support.errors import UserError
 from support.images import ImageSource
@@ -89,14 +89,14 @@ def build_split(directory: Path, annotations: Annotations, name: str, records: l
 
 
 def read_splits(
-    directory: Path, source: str, limit: int | None = None, validation_size: int = 0, by_image: bool = True
+    directory: Path, source: str, limit: int | None = None, validation_size: int = 0, rules: DataRules = CURRENT_RULES
 ) -> dict[str, Split]:
     """Read the "train" or "test" file of the domain in `directory`, as `source` says.
 
     Returns the split of that name and, with a `validation_size`, the split "validation".
     """
-    annotations = read_annotations(directory, source)
-    image_ids = [record.image for record in annotations.records] if by_image else range(len(annotations.records))
+    annotations = read_annotations(directory, source, rules.checks_answers)
+    image_ids = rules.identify_images(directory, annotations) if validation_size else ()
     records, validation_records = select_records(annotations, limit, validation_size, image_ids)
     splits = {source: build_split(directory, annotations, source, records)}
     if validation_size:

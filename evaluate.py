@@ -109,7 +109,11 @@ def format_matrix(results: Results) -> str:
         rows.append(["forgetting", *(f"{value:z.2f}" for value in forgetting(matrix))])
         summary += f", forgetting (Eq. 16) {metrics['forgetting']:z.2f}"
         summary += f", backward transfer {metrics['backward transfer']:z.2f}"
-    return f"{format_markdown_table(rows)}\n\n{summary}"
+    return f"{results.describe_matrix()}:\n\n{format_markdown_table(rows)}\n\n{summary}"
+
+
+def format_matrices(results: Results, splits: Sequence[str]) -> str:
+    return "\n\n".join(format_matrix(results.select_split(split)) for split in splits)
 
 
 # Using a run's checkpoints ------------------------------------------------------------------------

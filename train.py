@@ -27,7 +27,7 @@ import evaluate
 import losses
 from data import Batch, Samples
 from model import VQAModel, corrupt_tokens, draw_random_scores
-from storage.method_checks import merge_terms
+from storage.method_checks import call_end_domain, check_answer_parameters, merge_terms
 from storage.run import Run
 from storage.startup import check_finished_run, prepare_samples, read_run_splits
 from support.command import run_command
@@ -172,6 +172,7 @@ class Step(nn.Module):
     name = ""  # its --method
     weight = 1.0  # its default --weight
     terms: Sequence[str] = ()  # the terms of `forward` that it uses as well
+    pairwise_terms: Sequence[str] = ()  # the keys of `penalty` that compare a batch's samples with each other
     config_class = Config  # a subclass of Config declares the method's own flags
     plain_first_domain = True  # its steps on the first domain are plain fine-tuning, so other methods can share them
 
@@ -231,8 +232,10 @@ def train_epochs(step: Step, run: Run) -> None:
                 loss = torch.stack(list(terms.values())).sum()  # Eq. 14: each term already has its λ
                 loss.backward()
                 if step_index == 0:
-                    # The student equals the teacher, so the old heads' gradient is rounding noise that Adam scales up.
-                    step.student.heads[: step.t].zero_grad(set_to_none=False)
+                    check_answer_parameters(step, terms)  # only an added method can fail this
+                    for k in step.old_head_indices:
+                        # The student equals the teacher, so this gradient is rounding noise, which Adam would scale up.
+                        step.student.heads[k].zero_grad(set_to_none=False)
                 step.update(optimizer)
                 optimizer.zero_grad()
 
@@ -267,8 +270,8 @@ def train_domain(student: VQAModel, samples: Samples, run: Run) -> None:
     run_teacher(step)
     train_epochs(step, run)
     seed_generator(args.seed, step.t, args.epochs + 1)
-    step.end_domain()
-    run.save_checkpoint(student)
+    domain_end = call_end_domain(step)  # does nothing in the paper's methods
+    run.save_checkpoint(student, domain_end)
 
 
 # The sequence (§3.1) ------------------------------------------------------------------------------
@@ -278,7 +281,7 @@ def train_sequence(run: Run) -> None:
     """Learn the domains in turn, and after each, test on all so far."""
     if not run.remaining_domains:
         check_finished_run(run)
-        print0(evaluate.format_matrix(run.results))
+        print0(evaluate.format_matrices(run.results, run.args.evaluation_splits))
         return
     splits = read_run_splits(run)  # data.read_splits, for each domain
     student = run.load_model()  # the pretrained backbone, or the run's last checkpoint
@@ -286,7 +289,7 @@ def train_sequence(run: Run) -> None:
     for domain in run.remaining_domains:
         train_domain(student, train_samples.pop(domain), run)  # popped, so that the samples are freed
         run.finish_domain(evaluate.compute_accuracies(student, evaluation_samples))
-        print0(evaluate.format_matrix(run.results) + "\n")
+        print0(evaluate.format_matrices(run.results, run.args.evaluation_splits) + "\n")
 
 
 def main(*methods: type[Step], argv: Sequence[str] | None = None) -> None:

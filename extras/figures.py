@@ -72,11 +72,11 @@ def plot_through_sequence(args: argparse.Namespace, reduce_row: Callable[[Any], 
 
 
 def plot_curve(args: argparse.Namespace) -> Figure:
-    return plot_through_sequence(args, lambda row: row[0], "accuracy on {} (%)")
+    return plot_through_sequence(args, lambda row: row[0], "test accuracy on {} (%)")
 
 
 def plot_average(args: argparse.Namespace) -> Figure:
-    return plot_through_sequence(args, np.mean, "average accuracy so far (%)")
+    return plot_through_sequence(args, np.mean, "average test accuracy so far (%)")
 
 
 def plot_retention(args: argparse.Namespace) -> Figure:
@@ -93,7 +93,7 @@ def plot_retention(args: argparse.Namespace) -> Figure:
         plot_mean(axes, lags, curves, name, is_bound=group[0].is_joint)
     if reference_runs:
         plot_mean(axes, lags, [[0] * len(lags)], "Reference", is_bound=True)
-    axes.set(xlabel="domains learned since", ylabel="change in accuracy (points)", xticks=lags)
+    axes.set(xlabel="domains learned since", ylabel="change in test accuracy (points)", xticks=lags)
     add_legend(axes)
     return figure
 
@@ -106,13 +106,14 @@ def plot_matrix(args: argparse.Namespace) -> Figure:
     figure = Figure((2.5 + 0.8 * n, 1.5 + 0.6 * n), layout="constrained")
     axes = figure.subplots()
     grid = [row + [np.nan] * (n - len(row)) for row in matrix]
-    figure.colorbar(axes.imshow(grid, cmap="Blues", vmin=0, vmax=100, aspect="auto"), label="accuracy (%)")
+    figure.colorbar(axes.imshow(grid, cmap="Blues", vmin=0, vmax=100, aspect="auto"), label="test accuracy (%)")
     for t, row in enumerate(matrix):
         for i, value in enumerate(row):
             axes.text(i, t, f"{value:.1f}", ha="center", va="center", color="white" if value > 60 else "black")
     axes.set_xticks(range(n), results["order"][:n], rotation=30, ha="right")
     axes.set_yticks(range(n), results["order"][:n])
-    axes.set(xlabel="tested on", ylabel="after learning", title=f"{results['method']}, seed {results['seed']}")
+    title = f"{results['method']}, seed {results['seed']}" + " (unfinished)" * (n < len(results["order"]))
+    axes.set(xlabel="tested on", ylabel="after learning", title=title)
     return figure
 
 

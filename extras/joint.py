@@ -18,6 +18,7 @@ from data import Batch, Samples
 from extras.methods.frozen import UnweightedConfig
 from extras.methods.replay import compute_mixed_cross_entropy
 from model import VQAModel
+from storage.method_checks import DomainEnd
 from storage.run import Run
 from storage.startup import check_finished_run, prepare_samples, read_run_splits
 from support.command import run_command
@@ -81,9 +82,9 @@ def train_jointly(args: Config) -> None:
             train_samples, evaluation_samples = prepare_samples(run, student, splits)
             train.seed_generator(args.seed, 0, 0)
             train.train_epochs(JointStep(student, list(train_samples.values()), run.args), run)
-            run.save_checkpoint(student)
+            run.save_checkpoint(student, DomainEnd())
             run.finish_domain(evaluate.compute_accuracies(student, evaluation_samples))
-        print0(evaluate.format_matrix(run.results))
+        print0(evaluate.format_matrices(run.results, run.args.evaluation_splits))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,6 +1,6 @@
 """Answer without the domain label: recognise a question's domain from its tokens and its image's colours.
 
-python -m extras.router RUN                                       accuracy with and without the label
+python -m extras.router RUN ...                                   accuracy with and without the label
 python -m extras.router RUN --image photo.jpg --question "what is this?"
 
 Each domain has one summary, fitted on its own training split and stored in RUN/router.json: token counts for naive
@@ -13,16 +13,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean
-from typing import Any
 
 import torch
 from torch import Tensor
 
 import evaluate
 from data import Samples, select_subset
+from extras.router_file import Summary, compute_data_checksum, read_summaries, write_router_file
 from model import VQAModel
 from storage.checkpoints import load_model
-from storage.results import FORMAT_VERSION, Results, read_results, read_run_file, write_run_file
+from storage.results import Results, read_results
 from storage.splits import open_stored_split
 from support.command import build_parser, run_command
 from support.distributed import get_cpu_count
@@ -36,7 +36,6 @@ from support.records import check_question
 TOKEN_PSEUDOCOUNT = 0.01
 MIN_VARIANCE = 1e-5  # of a statistic of pixels from 0 to 1; grey images would make the covariance singular
 MAX_IMAGE_COUNT = 2000  # of each domain, for the Gaussian
-Summary = dict[str, Any]  # one domain's `token_counts` by token id, and the `mean` and `covariance` of its colours
 
 
 def compute_color_statistics(patches: Tensor) -> Tensor:
@@ -73,27 +72,39 @@ def fit_summary(samples: Samples, processor: Processor) -> Summary:
     colors = read_color_statistics(paths, processor)
     return {
         "token_counts": dict(zip(map(str, token_ids.tolist()), counts.tolist(), strict=True)),
+        "image_count": len(paths),
         "mean": colors.mean(dim=0).tolist(),
         "covariance": colors.T.cov(correction=0).tolist(),
     }
 
 
 def compute_log_likelihoods(
-    summary: Summary, token_ids: Tensor, text_lengths: Tensor, colors: Tensor, vocabulary_size: int
+    summary: Summary,
+    token_ids: Tensor,
+    text_lengths: Tensor,
+    colors: Tensor,
+    vocabulary_size: int,
+    added_variance: float,
 ) -> Tensor:
     """Return log p(question | domain) + log p(image | domain) for each sample. (N,)"""
     counts = torch.full((vocabulary_size,), TOKEN_PSEUDOCOUNT, dtype=torch.float64)
     counts[list(map(int, summary["token_counts"]))] += torch.tensor(list(summary["token_counts"].values()))
     token_log_probabilities = (counts / counts.sum()).log()[token_ids] * build_word_mask(token_ids, text_lengths)
     mean_colors, covariance = (torch.tensor(summary[key], dtype=torch.float64) for key in ("mean", "covariance"))
-    gaussian = torch.distributions.MultivariateNormal(mean_colors, covariance + MIN_VARIANCE * torch.eye(15))
+    gaussian = torch.distributions.MultivariateNormal(mean_colors, covariance + added_variance * torch.eye(15))
     return token_log_probabilities.sum(dim=1) + gaussian.log_prob(colors)
 
 
 def predict_domains(
     summaries: dict[str, Summary], token_ids: Tensor, text_lengths: Tensor, colors: Tensor, processor: Processor
 ) -> list[str]:
-    inputs = (token_ids, text_lengths, colors, processor.config.vocab_size)
+    """Return each sample's most likely domain.
+
+    A Gaussian that was fitted on few images is too narrow, and would overrule the words. So all Gaussians are widened
+    by a variance that falls with the smallest image count. It is the same for all, or it would favour some domains.
+    """
+    image_count = min(summary.get("image_count", MAX_IMAGE_COUNT) for summary in summaries.values())
+    inputs = (token_ids, text_lengths, colors, processor.config.vocab_size, MIN_VARIANCE + 1 / image_count**2)
     log_likelihoods = torch.stack([compute_log_likelihoods(summary, *inputs) for summary in summaries.values()])
     domains = list(summaries)
     return [domains[index] for index in log_likelihoods.argmax(dim=0).tolist()]
@@ -101,13 +112,12 @@ def predict_domains(
 
 def update_summaries(results: Results, processor: Processor, data_directory: Path | None) -> dict[str, Summary]:
     """Return the summary of each finished domain, after fitting and storing those that router.json lacks."""
-    path = results.directory / "router.json"
-    summaries = read_run_file(path, remedy="delete it to fit it again")["summaries"] if path.exists() else {}
+    summaries = read_summaries(results)
     for domain in results.finished_domains:
         if domain not in summaries:
             _, samples = open_stored_split(results, domain, "train", processor, data_directory)
-            summaries[domain] = fit_summary(samples, processor)
-            write_run_file(path, {"format": FORMAT_VERSION, "summaries": summaries})
+            summaries[domain] = fit_summary(samples, processor) | {"checksum": compute_data_checksum(results, domain)}
+            write_router_file(results, summaries)
     return {domain: summaries[domain] for domain in results.finished_domains}
 
 
@@ -132,8 +142,7 @@ def evaluate_router(results: Results, model: VQAModel, summaries: dict[str, Summ
     for domain in summaries:
         _, samples = open_stored_split(results, domain, "test", model.processor, data)
         percentages[domain] = evaluate_domain(model, samples, summaries)
-    content = {"format": FORMAT_VERSION, "summaries": summaries, "accuracy": [row[-1] for row in percentages.values()]}
-    write_run_file(results.directory / "router.json", content)
+    write_router_file(results, summaries, [row[-1] for row in percentages.values()])
     means = [mean(column) for column in zip(*percentages.values(), strict=True)]
     rows = [[label, *(f"{value:.2f}" for value in row)] for label, row in [*percentages.items(), ("(mean)", means)]]
     return format_markdown_table([["Domain", "Recognised", "Accuracy with the label", "Without"], *rows])
@@ -148,7 +157,7 @@ def answer_question(model: VQAModel, summaries: dict[str, Summary], args: argpar
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = build_parser(__doc__)
-    parser.add_argument("run", type=Path, metavar="RUN")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     parser.add_argument("--image", type=Path, help="the image file to ask about")
     parser.add_argument("--question", help="the question to answer")
     parser.add_argument("--data", type=Path, help="if the datasets have moved")
@@ -156,15 +165,19 @@ def main(argv: Sequence[str] | None = None) -> None:
         args = parser.parse_args(argv)
         if (args.image is None) != (args.question is None):
             raise UserError("a question takes both --image and --question")
+        if args.image and len(args.runs) > 1:
+            raise UserError("a question takes one RUN")
         if args.image:
             check_question("--question", args.question)
-        results = read_results(args.run)
-        model = load_model(results)
-        summaries = update_summaries(results, model.processor, args.data)
-        if args.image:
-            print(answer_question(model, summaries, args))
-        else:
-            print(evaluate_router(results, model, summaries, args.data))
+        runs = [read_results(run_directory) for run_directory in args.runs]
+        for results in runs:
+            model = load_model(results)
+            summaries = update_summaries(results, model.processor, args.data)
+            if args.image:
+                print(answer_question(model, summaries, args))
+            else:
+                table = evaluate_router(results, model, summaries, args.data)
+                print(f"{results.directory}, {results.describe_matrix()}:\n\n{table}\n", flush=True)
 
 
 if __name__ == "__main__":

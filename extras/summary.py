@@ -5,22 +5,25 @@ python -m extras.summary RUN ... [--reference RUN ...] [--validation] [--format 
 Every row is over the same orders and seeds: those that all methods have. The missing runs are named.
 """
 
+import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean, stdev
 
 import evaluate
+from extras.router_file import read_routed_accuracies
 from extras.table_formats import FORMATTERS, Statistic, Table
 from storage.comparison import (
+    build_run_labels,
     compute_reference_accuracies,
-    describe_reference_differences,
     find_differing_flags,
+    find_reference_differences,
     find_references,
     group_by_settings,
 )
-from storage.results import Results, read_finished_runs, read_run_file
-from support.command import build_parser, run_command
+from storage.results import Results, read_finished_runs
+from support.command import build_parser, get_extra_command, run_command
 from support.errors import UserError
 
 HEADINGS = {
@@ -40,13 +43,16 @@ Group = dict[Trial, Results]  # the runs of one row
 
 
 def select_common_trials(groups: dict[str, Group]) -> tuple[list[Trial], list[str]]:
-    """Return the trials that every group has, and the name of each missing run."""
+    """Return the trials that every group has, and the flags of each missing run."""
     trials = list(dict.fromkeys(trial for group in groups.values() for trial in group))
+    runs = [run for group in groups.values() for run in group.values()]
     missing_runs = []
-    for name, group in groups.items():
-        missing_runs += [
-            f"{name} --order {order} --seed {seed}" for order, seed in trials if (order, seed) not in group
-        ]
+    label_runs = functools.cache(lambda order: build_run_labels(runs, order.split(",")))  # with limits in that order
+    for group in groups.values():
+        run_index = runs.index(next(iter(group.values())))
+        for order, seed in trials:
+            if (order, seed) not in group:
+                missing_runs.append(f"{label_runs(order)[run_index]} --order {order} --seed {seed}")
     common_trials = [trial for trial in trials if all(trial in group for group in groups.values())]
     if not common_trials:
         raise UserError(
@@ -68,11 +74,8 @@ def compute_costs(run: Results) -> dict[str, float]:
 
 def compute_run_values(run: Results, split: str) -> dict[str, float]:
     values = evaluate.compute_metrics(run["accuracy"]) | compute_costs(run)
-    router_path = run.directory / "router.json"
-    if split == "test" and router_path.exists():
-        accuracies = read_run_file(router_path, remedy="delete it").get("accuracy", [])
-        if len(accuracies) == len(run["order"]):  # or the run has grown since
-            values["without label"] = mean(accuracies)
+    if split == "test" and (accuracies := read_routed_accuracies(run)):
+        values["without label"] = mean(accuracies)
     return values
 
 
@@ -114,12 +117,21 @@ def list_missing_references(references: list[list[Results]], seeds: set[int]) ->
     return names
 
 
+def list_reference_differences(groups: dict[str, Group], references: list[list[Results]]) -> list[str]:
+    """Return a note for each set of training flags in which Reference differs from some rows."""
+    names_by_flags: dict[str, list[str]] = {}
+    for name, group in groups.items():
+        if flags := find_reference_differences(next(iter(group.values())), references):
+            names_by_flags.setdefault(flags, []).append(name)
+    return [f"Reference differs in {flags} from: {'; '.join(names)}." for flags, names in names_by_flags.items()]
+
+
 def build_summary(runs: Sequence[Results], reference_runs: Sequence[Results], split: str) -> Table:
     groups = {}
     for name, group_runs in group_by_settings(runs).items():
         groups[name] = {(",".join(run["order"]), run["seed"]): run for run in group_runs}
     trials, missing_runs = select_common_trials(groups)
-    notes = [SPREAD_NOTE]
+    notes = [f"Accuracies are in percent, on the {split} split.", SPREAD_NOTE]
     rows = []
     for name, group in groups.items():
         all_values = []
@@ -139,8 +151,14 @@ def build_summary(runs: Sequence[Results], reference_runs: Sequence[Results], sp
         all_values = compute_reference_values(references, seeds)
         if missing_references := list_missing_references(references, seeds):
             notes.append(f"Reference lacks these runs: {'; '.join(missing_references)}.")
-        note = max((describe_reference_differences(run, references) for run in runs), key=len)
-        rows.append((f"Reference{note.replace('Reference ', '')}", len(all_values), compute_statistics(all_values)))
+        rows.append(("Reference", len(all_values), compute_statistics(all_values)))
+        notes += list_reference_differences(groups, references)
+    used_runs = [group[trial] for group in groups.values() for trial in trials]
+    unrouted_runs = [str(run.directory) for run in used_runs if not read_routed_accuracies(run)]
+    if split == "test" and 0 < len(unrouted_runs) < len(used_runs):
+        notes.append(
+            f"Without the label is missing until {get_extra_command('router')} is run on: {' '.join(unrouted_runs)}"
+        )
     if missing_runs:
         notes.append(f"Each row omits the orders and seeds of these missing runs: {'; '.join(missing_runs)}.")
     headings = {key: heading for key, heading in HEADINGS.items() if any(key in statistics for *_, statistics in rows)}

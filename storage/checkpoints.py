@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+from torch import Tensor
 
-from data import collate_batch
 from model import VQAModel
 from storage.migration import migrate_answers
 from storage.results import Results, read_run_file
@@ -16,8 +16,8 @@ from support.errors import UserError
 from support.processor import Processor
 
 UNRESTORABLE_CAUSE = (
-    "the method changed the model in a way that a checkpoint does not hold, such as by hooks or new modules; "
-    "docs/methods.md shows how to give a domain parameters that are stored"
+    "the method left hooks or new modules on the model, which a checkpoint does not hold; "
+    "remove hooks in end_domain, and give a domain its own parameters as offsets (docs/methods.md)"
 )
 
 
@@ -40,6 +40,31 @@ def read_checkpoint(results: Results, domain_count: int) -> dict[str, Any]:
     return checkpoint
 
 
+def read_restorable_checkpoint(results: Results, domain_count: int) -> dict[str, Any]:
+    checkpoint = read_checkpoint(results, domain_count)
+    if checkpoint.get("unrestorable"):
+        raise UserError(f"cannot restore the model of {results.directory}: {UNRESTORABLE_CAUSE}")
+    return checkpoint
+
+
+def get_model_state(model: VQAModel) -> dict[str, Any]:
+    """Return the keys of a checkpoint that `build_model` reads."""
+    frozen_names = [name for name, parameter in model.vilt.named_parameters() if not parameter.requires_grad]
+    return {"model": model.state_dict(), "answers": model.answers_by_domain, "frozen": frozen_names}
+
+
+def get_memory_state(memory: dict[str, Tensor], device: torch.device) -> dict[str, Any]:
+    """Return a method's `memory`, and the keys of the tensors that it keeps off the training `device`."""
+    host_keys = [key for key, tensor in memory.items() if tensor.device != device]
+    return {"memory": memory, "host_memory_keys": host_keys}
+
+
+def move_memory(memory: dict[str, Tensor], state: dict[str, Any], device: torch.device) -> dict[str, Tensor]:
+    """Move the loaded `memory` to `device`, except what the saved `state` kept on the host."""
+    host_keys = state.get("host_memory_keys", [])
+    return {key: tensor if key in host_keys else tensor.to(device) for key, tensor in memory.items()}
+
+
 def build_model(processor: Processor, precision: str, checkpoint: dict[str, Any] | None = None) -> VQAModel:
     """Return the model of `checkpoint` on this process's device, or without one, an uninitialized model."""
     vilt = build_uninitialized_vilt(processor.config)
@@ -52,30 +77,13 @@ def build_model(processor: Processor, precision: str, checkpoint: dict[str, Any]
             model.load_state_dict(checkpoint["model"])
         except RuntimeError:  # other keys or shapes
             raise UserError(f"cannot restore the run's model: {UNRESTORABLE_CAUSE}") from None
+        if "frozen" in checkpoint:
+            for name, parameter in vilt.named_parameters():
+                parameter.requires_grad_(name not in checkpoint["frozen"])
     return model.to(get_device())
 
 
 def load_model(results: Results, domain_count: int | None = None) -> VQAModel:
     """Return the model that gave the run's accuracies after `domain_count` domains (default: all finished)."""
-    checkpoint = read_checkpoint(results, domain_count or len(results.finished_domains))
-    if checkpoint.get("unrestorable"):
-        raise UserError(f"cannot restore the model of {results.directory}: {UNRESTORABLE_CAUSE}")
+    checkpoint = read_restorable_checkpoint(results, domain_count or len(results.finished_domains))
     return build_model(load_processor(results.directory / "backbone"), results.settings["precision"], checkpoint)
-
-
-@torch.no_grad()
-def is_restorable(model: VQAModel, checkpoint: dict[str, Any]) -> bool:
-    """Return whether the model of `checkpoint` gives the logits of `model` on a probe input, for every domain."""
-    try:
-        restored_model = build_model(model.processor, "bf16" if model.use_bf16 else "fp32", checkpoint)
-    except UserError:
-        return False
-    p = model.processor.config.patch_size
-    patches = torch.randint(256, (2, 2, p, p, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    token_ids, text_lengths = model.processor.tokenize_questions(["what is it?"])
-    batch = collate_batch(torch.arange(1), token_ids, text_lengths, [patches]).to(model.device)
-    for domain in model.answers_by_domain:
-        logits, restored_logits = (candidate.compute_logits(batch, domain) for candidate in (model, restored_model))
-        if not torch.allclose(logits, restored_logits, atol=1e-5):
-            return False
-    return True

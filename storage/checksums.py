@@ -54,7 +54,7 @@ def compute_content_checksum(image_checksums: list[int], question_votes: Sequenc
 
 
 def compute_weight_checksum(parameters: Iterable[Any]) -> int:
-    return sum(zlib.crc32(parameter.detach().cpu().numpy().data) for parameter in parameters) % 2**32
+    return sum(zlib.crc32(parameter.detach().cpu().contiguous().numpy().data) for parameter in parameters) % 2**32
 
 
 def compute_processor_checksum(backbone_directory: Path) -> int:

@@ -1,5 +1,6 @@
 """Which stored runs are comparable: groups that differ only in the seed, and the flags that set groups apart."""
 
+import functools
 from collections.abc import Sequence
 from statistics import mean
 from typing import Any
@@ -9,10 +10,14 @@ from storage.migration import describe_older_rules, get_comparable_settings
 from storage.results import Results
 from support.config import PAPER_LIMITS
 from support.errors import UserError
-from support.flags import format_flag, get_flag_name, get_flags
+from support.flags import format_flag, get_flag_name, get_flags, resolve_limits
 
 PATH_KEYS = ("backbone", "data")  # compared by checksums, since files may move
-SUBSET_KEYS = {*PAPER_LIMITS, "validation_size", "held_out_by_image"}  # these explain a difference in the data
+SUBSET_KEYS = {  # the settings that select each split from its file
+    "train": ("train_limit", "validation_size", "held_out_by_image"),
+    "validation": ("validation_size", "held_out_by_image"),
+    "test": ("test_limit",),
+}
 Attributes = dict[tuple[str, ...], Any]  # by a setting's key, followed by a domain or a checksum's name where needed
 
 
@@ -33,51 +38,89 @@ def get_attributes(run: Results) -> Attributes:
     return attributes
 
 
-def find_differing_keys(first: Attributes, second: Attributes) -> list[str]:
-    keys = list(dict.fromkeys(key for key, *_ in find_conflicts(first, second)))
-    return [key for key in keys if key != "data"] if SUBSET_KEYS.intersection(keys) else keys
+def find_differences(first: Attributes, second: Attributes) -> list[tuple[str, ...]]:
+    """Return the attributes that differ, except the checksums of a split that the two runs select differently."""
+    conflicts = find_conflicts(first, second)
+
+    def is_selected_differently(domain: str, split: str) -> bool:
+        return any((key,) in conflicts or (key, domain) in conflicts for key in SUBSET_KEYS[split])
+
+    return [name for name in conflicts if name[0] != "data" or not is_selected_differently(name[1], name[2])]
 
 
 def find_differing_flags(run: Results, other: Results) -> list[str]:
     """Return the training flags in which `run` differs from `other`, on the domains that both have."""
-    keys = find_differing_keys(get_attributes(run), get_attributes(other))
+    keys = dict.fromkeys(key for key, *_ in find_differences(get_attributes(run), get_attributes(other)))
     flags = get_flags()
     flag_names = [get_flag_name(key) for key in keys if key in flags and flags[key]["scope"] == "training"]
     return flag_names + ["the held-out split"] * ("held_out_by_image" in keys)
 
 
-def select_shared_keys(run: Results) -> set[str]:
-    """Return the keys in which `run` is compared with other methods. The rest are compared within its method."""
-    flags = get_flags()
-    method_keys = {key for key, flag in flags.items() if flag["scope"] == "method"}
-    default_keys = {key for key in method_keys if run.settings.get(key) == flags[key]["default"]}
-    return flags.keys() - default_keys - {"lambda_f", "weight"}
+def get_flag_values(run: Results, order: Sequence[str]) -> dict[str, Any]:
+    """Return the flags of `run` that a label may show, with its limits as they would be typed for `order`."""
+    settings = get_comparable_settings(run.settings)
+    for key in PAPER_LIMITS:
+        settings[key] = tuple(settings[key][run["order"].index(domain)] for domain in order)
+    omitted_keys = ("order", "method", "seed", "held_out_by_image", *PATH_KEYS)
+    return {key: value for key, value in settings.items() if key not in omitted_keys}
 
 
-def build_run_labels(runs: Sequence[Results]) -> list[str]:
-    """Return each run's method, followed by the flags whose values differ among `runs`, which share their domains."""
+def describe_flags(runs: Sequence[Results], order: Sequence[str]) -> list[list[str]]:
+    """For each run: the flags that affect its method and are not its defaults, except those that all runs share."""
+    common_flags = get_flags()
+    common_defaults = {key: flag["default"] for key, flag in common_flags.items()}
+    common_defaults |= {key: resolve_limits(key, None, order) for key in PAPER_LIMITS}
+    defaults_by_method: dict[str, dict[str, Any]] = {}
+    for run in runs:  # a method's first run sets its defaults, so that one label has one meaning
+        defaults_by_method[run["method"]] = run["defaults"] | defaults_by_method.get(run["method"], {})
+
+    all_changed_flags = []  # for each run, the text of each flag that is not at its default
+    for run in runs:
+        defaults = common_defaults | defaults_by_method[run["method"]]
+        values = get_flag_values(run, order).items()
+        all_changed_flags.append({key: format_flag(key, value) for key, value in values if value != defaults.get(key)})
+
+    @functools.cache
+    def is_shared(key: str, text: str) -> bool:
+        """A run that did not store one of train.py's flags matches any value of it."""
+        return all(
+            changed_flags.get(key) == text or (key in common_flags and key not in get_comparable_settings(run.settings))
+            for run, changed_flags in zip(runs, all_changed_flags, strict=True)
+        )
+
+    method_keys = {key for key, flag in common_flags.items() if flag["scope"] == "method"}
+    all_flags = []
+    for run, changed_flags in zip(runs, all_changed_flags, strict=True):
+        keys = sorted(changed_flags.keys() - (method_keys - run["defaults"].keys()))
+        all_flags.append([changed_flags[key] for key in keys if not is_shared(key, changed_flags[key])])
+    return all_flags
+
+
+def describe_files(runs: Sequence[Results]) -> list[list[str]]:
+    """For each run: --backbone and --data if their contents differ among `runs`, with a number for each content."""
     attributes = [get_attributes(run) for run in runs]
-    differences = [[find_differing_keys(first, second) for second in attributes] for first in attributes]
+    differences = [[find_differences(first, second) for second in attributes] for first in attributes]
+    all_flags: list[list[str]] = [[] for _ in runs]
+    for key in PATH_KEYS:
+        # The runs that each run differs from. This is equal for runs with the same files.
+        variants = [tuple(any(name[0] == key for name in names) for names in row) for row in differences]
+        for number, variant in enumerate(dict.fromkeys(variants), start=1):
+            first_index = variants.index(variant)
+            splits = sorted({name[2] for names in differences[first_index] for name in names if name[0] == "data"})
+            subject = f"{' and '.join(splits)} data " if key == "data" else ""
+            flag = f"{format_flag(key, runs[first_index].settings.get(key))} ({subject}#{number})"
+            for flags, run_variant in zip(all_flags, variants, strict=True):
+                if run_variant == variant and any(variant):
+                    flags.append(flag)
+    return all_flags
 
-    def describe_setting(index: int, key: str) -> str:
-        run = runs[index]
-        if key in PAPER_LIMITS:
-            return format_flag(key, [attributes[index][key, domain] for domain in runs[0]["order"]])
-        if key not in PATH_KEYS:
-            return format_flag(key, run.settings[key])
-        variants = [tuple(key in keys for keys in row) for row in differences]  # equal for runs with the same files
-        number = list(dict.fromkeys(variants)).index(variants[index]) + 1
-        return f"{format_flag(key, runs[variants.index(variants[index])].settings.get(key))} (#{number})"
 
-    names = []
-    for index, run in enumerate(runs):
-        shared_keys = select_shared_keys(run)
-        keys = set()
-        for other, differing_keys in zip(runs, differences[index], strict=True):
-            keys |= {key for key in differing_keys if key in shared_keys or other["method"] == run["method"]}
-        parts = [describe_setting(index, key) for key in sorted(keys - {"held_out_by_image"})]
-        names.append(" ".join(dict.fromkeys([run["method"], *parts, *describe_older_rules(run.settings)])))
-    return names
+def build_run_labels(runs: Sequence[Results], order: Sequence[str]) -> list[str]:
+    """Return each run's method, followed by what sets it apart among `runs`, which have the domains of `order`."""
+    labels = []
+    for run, flags, files in zip(runs, describe_flags(runs, order), describe_files(runs), strict=True):
+        labels.append(" ".join(dict.fromkeys([run["method"], *flags, *files, *describe_older_rules(run.settings)])))
+    return labels
 
 
 def group_by_order(runs: Sequence[Results]) -> list[list[Results]]:
@@ -90,7 +133,8 @@ def group_by_settings(runs: Sequence[Results]) -> dict[str, list[Results]]:
     if any(set(run["order"]) != set(runs[0]["order"]) for run in runs):
         raise UserError("every RUN must have the same domains, in any order: omit the others")
     groups: dict[str, dict[tuple[Any, ...], Results]] = {}
-    for run, name in zip(runs, build_run_labels(runs), strict=True):
+    labels = build_run_labels(runs, runs[0]["order"]) if runs else []
+    for run, name in zip(runs, labels, strict=True):
         first_run = groups.setdefault(name, {}).setdefault((run["seed"], *run["order"]), run)
         if first_run["accuracy"] != run["accuracy"]:
             raise UserError(f"two runs of {name} with seed {run['seed']} have different results: pass one of them")
@@ -115,7 +159,6 @@ def compute_reference_accuracies(references: Sequence[Sequence[Results]]) -> lis
     return [mean(run["accuracy"][0][0] for run in group) for group in references]
 
 
-def describe_reference_differences(run: Results, references: Sequence[Sequence[Results]]) -> str:
-    """Return the note for a figure whose Reference was trained differently from `run`, or ""."""
-    flags = [flag for group in references for flag in find_differing_flags(run, group[0])]
-    return f" (Reference differs in {', '.join(dict.fromkeys(flags))})" if flags else ""
+def find_reference_differences(run: Results, references: Sequence[Sequence[Results]]) -> str:
+    """List the training flags in which Reference differs from `run`."""
+    return ", ".join(dict.fromkeys(flag for group in references for flag in find_differing_flags(run, group[0])))

@@ -9,8 +9,9 @@ from typing import Any
 from data import Samples, Split, assign_labels
 from storage.checksums import compute_processor_checksum
 from support.answers import convert_to_text, normalize_answer
-from support.config import PAPER_LIMITS
-from support.flags import TERMS, expand_terms
+from support.config import PAPER_LIMITS, Config
+from support.dataset_layouts import CURRENT_RULES, DataRules, identify_by_name
+from support.flags import TERMS, expand_terms, get_defaults
 
 # The value that a setting had before it was stored. These are facts about past releases: never change one.
 MISSING_SETTINGS = {"validation_size": 0, "weight_decay": 0.01, "data_rules": 1}
@@ -18,6 +19,28 @@ MISSING_SETTINGS_BY_METHOD: dict[str, dict[str, Any]] = {
     "ewc": {"fisher_samples": 1000},
     "scd-plus": {"update_scale": 1.0},
 }
+# Up to 0.3.0 a run did not store its method's defaults. These are 0.3.0's, for the methods of extras/.
+DEFAULTS_BY_METHOD: dict[str, dict[str, Any]] = {
+    "ewc": {"weight": 1000, "fisher_samples": 1000},
+    "alasso": {"weight": 10000},
+    "irg": {"weight": 3},
+    "ecd": {"weight": 1000},
+    "dkd-like": {"weight": 1000},
+    "mbp-like": {"weight": 100},
+    "frozen": {},
+    "joint": {},
+    "replay": {"weight": 1, "replay_fraction": 0.01},
+    "lora": {"weight": 32, "rank": 8},
+    "scd-plus": {"weight": 30, "update_scale": 10, "lambda_l": 1, "top_c": 3, "tau_max": 4},
+}
+
+
+def get_missing_defaults(method: str) -> dict[str, Any]:
+    if method in DEFAULTS_BY_METHOD:
+        return get_defaults(Config()) | DEFAULTS_BY_METHOD[method]
+    if set(expand_terms(method)) <= set(TERMS):
+        return get_defaults(Config(terms=expand_terms(method)))
+    return get_defaults(Config(terms=TERMS)) | {"weight": None}  # a user's method, which any flag may affect
 
 
 def migrate_results(results: dict[str, Any], run_directory: Path) -> dict[str, Any]:
@@ -25,6 +48,10 @@ def migrate_results(results: dict[str, Any], run_directory: Path) -> dict[str, A
     method = results["method"]
     no_limits = {key: [None] * len(results["order"]) for key in PAPER_LIMITS}
     settings = no_limits | MISSING_SETTINGS | MISSING_SETTINGS_BY_METHOD.get(method, {}) | results["settings"]
+    if settings.get("replay_fraction", 0) > 1 and method == "replay":  # it stored every sample, as 1 does
+        settings["replay_fraction"] = 1.0
+    if "defaults" not in results:
+        results["defaults"] = get_missing_defaults(method)
     checksums = results.get("checksums", {})
     if "processor" not in checksums and (run_directory / "backbone" / "tokenizer.json").exists():
         checksums["processor"] = compute_processor_checksum(run_directory / "backbone")
@@ -65,7 +92,21 @@ def describe_older_rules(settings: dict[str, Any]) -> list[str]:
     return labels
 
 
-# data_rules 1, up to 0.2.0 ------------------------------------------------------------------------
+# data_rules 1, up to 0.2.0, and 2, in 0.3.0 --------------------------------------------------------
+
+
+def get_data_rules(settings: dict[str, Any]) -> DataRules:
+    """Both accepted any answer. Rules 1 held out single questions, and rules 2 images by their names."""
+    older_rules = {
+        1: DataRules(checks_answers=False, identify_images=lambda _, annotations: range(len(annotations.records))),
+        2: DataRules(checks_answers=False, identify_images=identify_by_name),
+    }
+    return older_rules.get(settings["data_rules"], CURRENT_RULES)
+
+
+def may_predate_router_checksums(settings: dict[str, Any]) -> bool:
+    """0.3.0 stored no checksum in router.json. Beside a later run, such a file is another run's."""
+    return settings["data_rules"] < 3
 
 
 def holds_out_by_image(settings: dict[str, Any]) -> bool:

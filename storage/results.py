@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 from storage.migration import migrate_results
 from support.errors import UserError, get_first_line
@@ -16,11 +16,20 @@ TOP_LEVEL_SETTINGS = ("order", "method", "seed")  # the other settings are under
 
 
 class Results(dict[str, Any]):
-    """The content of the results.json in `directory`."""
+    """The content of the results.json in `directory`. Its `accuracy` is the matrix of `split`."""
 
-    def __init__(self, directory: Path, content: dict[str, Any]) -> None:
+    def __init__(self, directory: Path, content: dict[str, Any], split: str = "test") -> None:
         super().__init__(content)
         self.directory = directory
+        self.split = split
+
+    def select_split(self, split: str) -> Self:
+        return type(self)(self.directory, self | {"accuracy": self[MATRIX_KEYS[split]]}, split)
+
+    def describe_matrix(self) -> str:
+        """Name the matrix's split, and say if the run has domains left to learn."""
+        progress = f"; the run is unfinished, after {len(self.finished_domains)} of {len(self['order'])} domains"
+        return f"{self.split} accuracy (%){progress if self.finished_domains != self['order'] else ''}"
 
     @property
     def finished_domains(self) -> list[str]:
@@ -80,8 +89,7 @@ def read_results(run_directory: Path, split: str = "test") -> Results:
         raise UserError(f"{run_directory} has not finished a domain yet")
     if MATRIX_KEYS[split] not in results:
         raise UserError(f"--validation: {run_directory} was trained without --validation-size")
-    results["accuracy"] = results[MATRIX_KEYS[split]]
-    return results
+    return results.select_split(split)
 
 
 def read_finished_runs(run_directories: Sequence[Path], split: str = "test") -> list[Results]:

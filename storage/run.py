@@ -17,13 +17,17 @@ from storage.checkpoints import (
     UNRESTORABLE_CAUSE,
     build_model,
     get_checkpoint_path,
-    is_restorable,
+    get_memory_state,
+    get_model_state,
     load_torch_file,
+    move_memory,
     read_checkpoint,
+    read_restorable_checkpoint,
 )
-from storage.checksums import build_domain_entries, compute_processor_checksum, compute_weight_checksum
+from storage.checksums import build_domain_entries, compute_processor_checksum, compute_weight_checksum, find_conflicts
 from storage.image_checks import ImageVerifier
 from storage.log import TrainingLog
+from storage.method_checks import DomainEnd
 from storage.migration import migrate_memory, migrate_resume_state
 from storage.results import (
     FORMAT_VERSION,
@@ -39,7 +43,6 @@ from storage.settings import (
     check_settings,
     find_changed_keys,
     find_first_domain_change,
-    get_settings,
     inherit_settings,
 )
 from support.backbone import load_processor
@@ -47,6 +50,7 @@ from support.config import Config
 from support.distributed import gather_objects, get_device, get_rank, print0, resolve_precision
 from support.errors import Interrupted, UserError
 from support.filesystem import convert_write_errors, hold_lock
+from support.flags import get_defaults, get_settings
 from support.signals import StopSignals
 
 SAVE_INTERVAL_SECONDS = 300
@@ -164,6 +168,8 @@ class Run:
             settings = get_settings(self.args)
             self.results |= {key: settings.pop(key) for key in TOP_LEVEL_SETTINGS}
             self.results["settings"] = settings
+            self.results["defaults"] = get_defaults(self.args)
+        if self.learned_count == 0:  # `save_checkpoint` also checks what `end_domain` does
             self.results["plain_first_domain"] = not find_first_domain_change(self.args.step_class)
         if drops_domains:
             self.log.byte_count = read_checkpoint(self.results, len(self.args.order))["log_bytes"]
@@ -171,20 +177,29 @@ class Run:
             self.write_file("results.json", self.results)
 
     def load_model(self) -> VQAModel:
-        """Return the model before the first remaining domain."""
-        if not self.started_domain_count:
-            model = load_backbone(self.args.backbone, self.args.precision)
-            self.results["checksums"] = {"backbone": compute_weight_checksum(model.parameters())}
-            return model
+        """Return the model as it was before the first remaining domain. `restore_progress` loads any later work."""
         checkpoint = None
         if self.learned_count:
-            checkpoint = read_checkpoint(self.results, self.learned_count)
+            checkpoint = read_restorable_checkpoint(self.results, self.learned_count)
             self.restore_memory_and_log(checkpoint)
+        elif not self.started_domain_count or self.args.is_added_method:  # which may read the first domain's teacher
+            return self.load_initial_model()
         return build_model(load_processor(self.directory / "backbone"), self.args.precision, checkpoint)
+
+    def load_initial_model(self) -> VQAModel:
+        """Load --backbone. If the run has begun, it must still have the weights that the run began with."""
+        model = load_backbone(self.args.backbone, self.args.precision)
+        checksums = {"backbone": compute_weight_checksum(model.parameters())}
+        if not self.started_domain_count:
+            self.results["checksums"] = checksums
+            return model
+        if find_conflicts(checksums, self.results["checksums"]):
+            raise UserError(f"--backbone {self.args.backbone} has changed since {self.directory} began: restore it")
+        return VQAModel(model.vilt, load_processor(self.directory / "backbone"), model.use_bf16).to(model.device)
 
     def restore_memory_and_log(self, state: dict[str, Any]) -> None:
         memory = migrate_memory(state.pop("memory"), self.results.settings)
-        self.memory.update({key: tensor.to(get_device()) for key, tensor in memory.items()})
+        self.memory.update(move_memory(memory, state, get_device()))
         self.log.byte_count = state["log_bytes"]
 
     # Writing --------------------------------------------------------------------------------------
@@ -194,8 +209,8 @@ class Run:
             write_run_file(self.directory / name, content, dump)
 
     def write_state(self, name: str, state: dict[str, Any]) -> None:
-        shared_fields = {"format": FORMAT_VERSION, "memory": self.memory, "log_bytes": self.log.byte_count}
-        self.write_file(name, shared_fields | state, torch.save)
+        shared_fields = {"format": FORMAT_VERSION, "log_bytes": self.log.byte_count}
+        self.write_file(name, shared_fields | get_memory_state(self.memory, get_device()) | state, torch.save)
 
     def initialize_directory(self, model: VQAModel, checksums: SplitChecksums) -> None:
         """Make the first write, once every rank has read the directory and passed the checks."""
@@ -216,12 +231,14 @@ class Run:
             self.write_file("results.json", self.results)
         self.start_time = time.perf_counter()
 
-    def save_checkpoint(self, model: VQAModel) -> None:
+    def save_checkpoint(self, model: VQAModel, domain_end: DomainEnd) -> None:
         self.train_seconds += time.perf_counter() - self.start_time
-        checkpoint: dict[str, Any] = {"model": model.state_dict(), "answers": model.answers_by_domain}
-        if not is_restorable(model, checkpoint):
-            print0(f"the other commands will refuse this checkpoint: {UNRESTORABLE_CAUSE}")
+        checkpoint = get_model_state(model)
+        if not domain_end.is_restorable:
+            print0(f"this checkpoint can be neither resumed nor loaded: {UNRESTORABLE_CAUSE}")
             checkpoint["unrestorable"] = True
+        if self.learned_count == 0 and not (domain_end.keeps_weights and domain_end.is_restorable):
+            self.results["plain_first_domain"] = False
         self.write_state(get_checkpoint_path(self.results, len(model.heads)).name, checkpoint)
         method_tensors = [*self.memory.values(), *model.offsets.parameters()]
         self.results["method_bytes"] = sum(tensor.nbytes for tensor in method_tensors)
@@ -268,7 +285,7 @@ class Run:
 
     def adopt_first_domain(self, step: Any, optimizer: torch.optim.Optimizer, step_count: int) -> None:
         """Load the weights that another method trained, and save them as this method's state after the last epoch."""
-        checkpoint = read_checkpoint(self.results, 1)
+        checkpoint = read_restorable_checkpoint(self.results, 1)
         step.student.load_state_dict(checkpoint["model"])
         self.log.byte_count = checkpoint["log_bytes"]
         self.train_seconds = self.results["train_seconds"][0]

@@ -1,37 +1,25 @@
 """Whether a command may continue a stored run: a setting may change only if no saved work depends on it."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from storage.checksums import find_conflicts
 from storage.results import Results
-from support.config import FEATURE_TERMS, PAPER_LIMITS, Config
+from support.config import PAPER_LIMITS, Config
 from support.errors import UserError
-from support.flags import format_flag, get_flags
+from support.flags import find_unused_keys, format_flag, get_flags, get_settings
 
 PER_DOMAIN_KEYS = ("order", *PAPER_LIMITS)
-
-
-def get_settings(config: Config) -> dict[str, Any]:
-    """Return the values that results.json stores, as JSON types."""
-    settings: dict[str, Any] = {"data_rules": config.data_rules}
-    for key, flag in get_flags(type(config)).items():
-        value = getattr(config, key)
-        if flag["scope"] != "runtime":
-            settings[key] = (
-                list(value) if isinstance(value, tuple) else str(value) if isinstance(value, Path) else value
-            )
-    feature_weights = {config.get_lambda_f(term) for term in config.terms if term in FEATURE_TERMS}
-    if len(feature_weights) == 1:  # store the value in effect, so that typing the default gives the same run
-        settings["lambda_f"] = feature_weights.pop()
-    return settings
+FIRST_DOMAIN_METHODS = {"__init__", "forward", "get_labels", "update"}  # the methods of Step that a first domain calls
 
 
 def inherit_settings(config: Config, results: Results) -> Config:
-    """Return `config` with the stored data rules, and the stored precision and limits unless it gives its own."""
+    """Return `config` with the stored values of the data rules and of the flags that have no effect on its method.
+
+    It also gets the stored precision and limits, unless it gives its own.
+    """
     stored_settings = results.settings
-    changes = {"data_rules": stored_settings["data_rules"]}
+    changes = {key: stored_settings[key] for key in ["data_rules", *find_unused_keys(config)] if key in stored_settings}
     if config.precision == "auto":
         changes["precision"] = stored_settings["precision"]
     for key in PAPER_LIMITS.keys() - config.given_keys:
@@ -62,7 +50,7 @@ def find_first_domain_change(step_class: type) -> str:
     for ancestor in step_class.__mro__:
         if "plain_first_domain" in vars(ancestor):
             return "" if vars(ancestor)["plain_first_domain"] else f"{ancestor.__name__} alters the first domain"
-        if overridden_names := sorted(vars(ancestor).keys() & {"__init__", "forward", "update"}):
+        if overridden_names := sorted(vars(ancestor).keys() & FIRST_DOMAIN_METHODS):
             return f"{ancestor.__name__} overrides {overridden_names[0]} without setting plain_first_domain = True"
     return f"{step_class.__name__} is not a Step"
 

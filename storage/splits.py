@@ -8,7 +8,7 @@ from typing import Any
 from data import Samples, Split, build_samples, read_splits
 from storage.checksums import compute_content_checksum, compute_question_checksum, find_conflicts, get_split_checksums
 from storage.image_checks import ImageVerifier
-from storage.migration import holds_out_by_image, migrate_split
+from storage.migration import get_data_rules, holds_out_by_image, migrate_split
 from storage.results import Results
 from support.command import get_extra_command
 from support.config import PAPER_DOMAINS, PAPER_LIMITS
@@ -54,7 +54,7 @@ def read_file_splits(settings: dict[str, Any], domain: str, source: str, names: 
     """Select the splits `names` from the domain's "train" or "test" annotations, which `source` names."""
     limit = settings[f"{source}_limit"][settings["order"].index(domain)]
     validation_size = settings["validation_size"] if source == "train" else 0
-    splits = read_splits(Path(settings["data"], domain), source, limit, validation_size, holds_out_by_image(settings))
+    splits = read_splits(Path(settings["data"], domain), source, limit, validation_size, get_data_rules(settings))
     return [migrate_split(splits[name], settings) for name in names]
 
 

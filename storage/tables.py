@@ -5,7 +5,7 @@ from statistics import mean, stdev
 
 from storage.comparison import (
     compute_reference_accuracies,
-    describe_reference_differences,
+    find_reference_differences,
     find_references,
     group_by_order,
     group_by_settings,
@@ -41,7 +41,8 @@ def format_comparison_table(
         row += [format_mean([metrics[key] for metrics in all_metrics if key in metrics]) for key in METRIC_HEADINGS]
         if references:
             drops = [mean(reference_accuracies[:-1]) - mean(final[:-1]) for final in final_rows if len(final) > 1]
-            row.append(format_mean(drops) + describe_reference_differences(group[0], references))
+            flags = find_reference_differences(group[0], references)
+            row.append(format_mean(drops) + (f" (Reference differs in {flags})" if flags else ""))
         rows.append(row)
     if references:
         rows[0].append("Drop from Reference")
@@ -58,4 +59,4 @@ def format_comparison_tables(
     for group in group_by_order(runs):
         references = find_references(reference_runs, group, split) if reference_runs else []
         tables.append(format_comparison_table(group, references, compute_metrics))
-    return "\n\n".join(tables)
+    return "\n\n".join([*tables, f"Accuracies are in percent, on the {split} split."])

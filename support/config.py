@@ -12,6 +12,7 @@ PAPER_LIMITS = {"train_limit": 30_000, "test_limit": 5_000}  # questions of each
 
 LOGIT_TERMS = ("lwf", "slkd", "scdl")  # weighted by λ_l
 FEATURE_TERMS = {"scdf": 0.5, "scdc": 0.5, "fkd": 30.0, "spd": 300.0}  # weighted by λ_f, with these defaults
+PAIRWISE_TERMS = ("spd", "scdc")  # they compare the samples of a batch with each other
 METHOD_TERMS = {"sft": [], "scd": ["scdl", "scdf", "scdc"]}
 
 # What depends on a flag: every domain, the domains after the first, or no result. Runtime flags are not stored.
@@ -22,7 +23,7 @@ def declare_flag(default: Any, help: str, scope: Scope = "method", **options: An
     """Return the dataclass field for one flag.
 
     Options: `parse` converts the flag's text (default: the type of `default`), `choices` lists the valid values,
-    `minimum` is the smallest valid number, `positive` requires a number above 0, and `terms` lists the loss terms
+    `minimum` and `maximum` bound a number, `positive` requires one above 0, and `terms` lists the loss terms
     without which the flag has no effect.
     """
     return field(default=default, metadata={"help": help, "scope": scope, **options})
@@ -77,7 +78,12 @@ class Config:
     step_class: Any = None  # train.Step, or the subclass that --method names
     terms: tuple[str, ...] = ()  # the loss terms of --method
     given_keys: frozenset[str] = frozenset()  # the flags on the command line
-    data_rules: int = 2  # the version of the rules for reading answers and holding questions out; it is stored
+    data_rules: int = 3  # the version of the rules for reading answers and holding questions out; it is stored
+
+    @property
+    def is_added_method(self) -> bool:
+        """Whether --method names a subclass of train.Step, and not terms of the paper."""
+        return bool(self.step_class and self.step_class.name)
 
     @property
     def evaluation_splits(self) -> list[str]:

@@ -3,14 +3,17 @@
 The paper's datasets are tested on val (testdev for GQA, test for AQUA), whose answers are in the official archives.
 """
 
+import hashlib
 import os
 import posixpath
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from support.errors import MissingDataError, UserError
 from support.file_formats import iterate_entries
-from support.records import Record, get_field, parse_question, parse_record, parse_votes
+from support.records import Record, check_answer, get_field, parse_question, parse_record, parse_votes
 
 GQA_PROGRAM_FIELDS = ("semantic", "semanticStr", "annotations", "entailed", "equivalent", "groups")  # gigabytes
 
@@ -92,7 +95,7 @@ def read_vqaab(directory: Path, split: str) -> Annotations:
     return Annotations(path, records, image_directories, has_ten_annotators=True)
 
 
-def read_own_domain(directory: Path, split: str) -> Annotations:
+def read_own_domain(directory: Path, split: str, checks_answers: bool) -> Annotations:
     """Read a file of records, a Hugging Face imagefolder, or VQA v2's two files."""
     coco_split = "train2014" if split == "train" else "val2014"
     record_paths = [directory / f"{split}{suffix}" for suffix in (".jsonl", ".json", ".csv", ".tsv")]
@@ -110,16 +113,21 @@ def read_own_domain(directory: Path, split: str) -> Annotations:
         records = read_vqa_files(path, answers_path, f"COCO_{coco_split}_{{:012}}.jpg")
         return Annotations(path, records, [coco_split], has_ten_annotators=True)
     image_field = "file_name" if path in metadata_paths else "image"
-    records = [parse_record(location, entry, image_field) for location, entry in iterate_entries(path)]
+    records = []
+    for location, entry in iterate_entries(path):
+        records.append(parse_record(location, entry, image_field))
+        if checks_answers:
+            check_answer(location, records[-1])
     return Annotations(path, records, [split if path in metadata_paths else ""])
 
 
 READERS = {"clevr": read_clevr, "gqa": read_gqa, "vizwiz": read_vizwiz, "aqua": read_aqua, "vqaab": read_vqaab}
 
 
-def read_annotations(directory: Path, split: str) -> Annotations:
+def read_annotations(directory: Path, split: str, checks_answers: bool = True) -> Annotations:
     """Read the "train" or "test" split of the domain in `directory`."""
-    annotations = READERS.get(directory.name, read_own_domain)(directory, split)
+    reader = READERS.get(directory.name)
+    annotations = reader(directory, split) if reader else read_own_domain(directory, split, checks_answers)
     if not annotations.records:
         raise UserError(f"{annotations.path} holds no questions to use")
     return annotations
@@ -134,3 +142,35 @@ def resolve_image_path(directory: Path, annotations: Annotations, image: str) ->
     """Return the first candidate path of a record's `image` that exists or, if none does, the first."""
     paths = [os.path.join(directory, path) for path in list_candidate_paths(annotations, image)]
     return next(filter(os.path.isfile, paths), paths[0])
+
+
+def identify_by_name(directory: Path, annotations: Annotations) -> Sequence[Hashable]:
+    return [record.image for record in annotations.records]
+
+
+def identify_images(directory: Path, annotations: Annotations) -> Sequence[Hashable]:
+    """Return a value for each record that is equal where the image files have the same bytes, under any name.
+
+    The paper's datasets name each image once, and are downloaded by subset, so their names serve.
+    """
+    names = identify_by_name(directory, annotations)
+    if directory.name in READERS:
+        return names
+    path_by_name = {name: resolve_image_path(directory, annotations, str(name)) for name in set(names)}
+    size_by_name = {name: os.path.getsize(path) for name, path in path_by_name.items() if os.path.isfile(path)}
+    size_counts = Counter(size_by_name.values())
+    digest_by_name = {}
+    for name, size in size_by_name.items():
+        if size_counts[size] > 1:  # a file whose size is unique has no copy
+            digest_by_name[name] = hashlib.sha256(Path(path_by_name[name]).read_bytes()).digest()
+    return [digest_by_name.get(name, name) for name in names]
+
+
+class DataRules(NamedTuple):
+    """Today's rules for reading a domain. storage/migration.py has those of older runs."""
+
+    checks_answers: bool = True
+    identify_images: Callable[[Path, Annotations], Sequence[Hashable]] = identify_images
+
+
+CURRENT_RULES = DataRules()

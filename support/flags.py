@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from support.command import build_parser
-from support.config import FEATURE_TERMS, LOGIT_TERMS, METHOD_TERMS, PAPER_DOMAINS, PAPER_LIMITS, Config
+from support.config import FEATURE_TERMS, LOGIT_TERMS, METHOD_TERMS, PAIRWISE_TERMS, PAPER_DOMAINS, PAPER_LIMITS, Config
 from support.errors import UserError
 
 TERMS = (*LOGIT_TERMS, *FEATURE_TERMS)
@@ -23,8 +23,9 @@ def parse_domain_order(text: str) -> tuple[str, ...]:
     """Parse --order. The paper's five names are case-insensitive; other names are directory names."""
     names = [name.strip() for name in text.split(",") if name.strip()]
     has_duplicates = len({name.lower() for name in names}) < len(names)
-    if not names or has_duplicates or "/" in text:
-        raise UserError(f"--order needs domain names, each once and without a slash, not '{text}'")
+    has_paths = any(name == ".." or Path(name).name != name for name in names)  # such as . or a/b
+    if not names or has_duplicates or has_paths:
+        raise UserError(f"--order needs names of subdirectories of --data, each once and not as a path, not '{text}'")
     return tuple(name.lower() if name.lower() in PAPER_DOMAINS else name for name in names)
 
 
@@ -92,6 +93,10 @@ def validate_flags(values: Mapping[str, Any], config_class: type[Config] = Confi
             raise UserError(f"{get_flag_name(key)} must be above 0, not {value}")
         if "minimum" in flag and value < flag["minimum"]:
             raise UserError(f"{get_flag_name(key)} must be {flag['minimum']} or more, not {value}")
+        if "maximum" in flag and value > flag["maximum"]:
+            raise UserError(
+                f"{get_flag_name(key)} must be at most {flag['maximum']}, not {value}: it is {flag['help']}"
+            )
     return dict(values) | {key: resolve_limits(key, values[key], values["order"]) for key in PAPER_LIMITS}
 
 
@@ -151,6 +156,41 @@ def parse_config(
     return step_class.config_class(**values, step_class=step_class, terms=terms, given_keys=frozenset(given_values))
 
 
+# A Config → what results.json stores --------------------------------------------------------------
+
+
+def get_settings(config: Config) -> dict[str, Any]:
+    """Return the values that results.json stores, as JSON types."""
+    settings: dict[str, Any] = {"data_rules": config.data_rules}
+    for key, flag in get_flags(type(config)).items():
+        value = getattr(config, key)
+        if flag["scope"] != "runtime":
+            settings[key] = (
+                list(value) if isinstance(value, tuple) else str(value) if isinstance(value, Path) else value
+            )
+    feature_weights = {config.get_lambda_f(term) for term in config.terms if term in FEATURE_TERMS}
+    if len(feature_weights) == 1:  # store the value in effect, so that typing the default gives the same run
+        settings["lambda_f"] = feature_weights.pop()
+    return settings
+
+
+def find_unused_keys(config: Config) -> list[str]:
+    """Return the flags that have no effect on the method of `config`."""
+    flags = get_flags(type(config))
+    keys = [key for key, flag in flags.items() if "terms" in flag and not {*flag["terms"]} & {*config.terms}]
+    if config.is_added_method:
+        return [key for key in keys if key != "tau_max"]  # Teacher.recall gives any method α and β
+    return [*keys, "weight"]
+
+
+def get_defaults(config: Config) -> dict[str, Any]:
+    """Return the method's default for each stored flag that affects it."""
+    weight = config.step_class.weight if config.is_added_method else None
+    settings = get_settings(type(config)(terms=config.terms, weight=weight))
+    omitted_keys = {"order", "method", "seed", "data_rules", *PAPER_LIMITS, *find_unused_keys(config)}
+    return {key: value for key, value in settings.items() if key not in omitted_keys}
+
+
 # A Config → text ----------------------------------------------------------------------------------
 
 
@@ -174,13 +214,15 @@ def format_flag(key: str, value: Any) -> str:
 
 
 def describe_objective(config: Config) -> str:
-    """Return the loss terms with their weights, and the given flags on which none of them depends."""
-    flags = get_flags(type(config))
-    unused_keys = [key for key, flag in flags.items() if "terms" in flag and not {*flag["terms"]} & {*config.terms}]
+    """Return the loss terms with their weights, and the given flags and the terms that have no effect."""
+    unused_keys = find_unused_keys(config)
     weights = {term: config.lambda_l if term in LOGIT_TERMS else config.get_lambda_f(term) for term in config.terms}
     text = " + ".join(["objective: ce", *(f"{weight:g} * {term}" for term, weight in weights.items())])
     if config.weight is not None and "weight" not in unused_keys:
         text += f", and {config.method} at --weight {config.weight:g}"
     if flag_names := [get_flag_name(key) for key in unused_keys if key in config.given_keys]:
         text += f"\nno effect under --method {config.method}: {', '.join(flag_names)}"
+    pairwise_terms = [*(term for term in config.terms if term in PAIRWISE_TERMS), *config.step_class.pairwise_terms]
+    if config.batch_size == 1 and pairwise_terms:
+        text += f"\nno effect under --batch-size 1, which has no samples to compare: {', '.join(pairwise_terms)}"
     return text

@@ -11,6 +11,8 @@ from support.errors import UserError
 
 MAX_QUESTION_LENGTH = 10_000  # characters; the tokenizer needs about 200 bytes of memory for each
 VOTE_TYPES = (str, int, float, type(None))
+OPTION_FIELD = re.compile(r"(.*[_ ])?(option|choice|candidate)s?([_ ]?\w)?")  # options, answer_choices, option_a
+OPTION_LABEL = re.compile(r"\(?([a-z]|\d+)[.)]?")  # b, (b), b. or an index
 STRING_LITERAL = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 
@@ -81,6 +83,39 @@ def parse_votes(location: str, entry: dict[str, Any]) -> Votes:
         if answer not in majority_answers:
             raise UserError(f"{location}: 'answer' ({answer:.60}) is not the most voted of 'answers': keep one field")
     return vote_lists[0]
+
+
+def list_options(location: str, entry: dict[str, Any], label: str) -> dict[str, list[str]]:
+    """Return the multiple-choice options in each field of `entry` that has any. A field named `label` is one."""
+    options_by_field = {}
+    for name, value in entry.items():
+        if OPTION_FIELD.fullmatch(name.lower()) or name.lower() == label:
+            if isinstance(value, str):
+                items = parse_list_text(location, value)
+                value = re.split("[,;|]", value) if items is None else items
+            items = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else [value]
+            options_by_field[name] = list(normalize_votes(tuple(map(convert_to_text, items))))
+    return {name: options for name, options in options_by_field.items() if options}
+
+
+def check_answer(location: str, record: Record) -> None:
+    """Refuse an answer that has two readings, or that only labels an option. Either would be learned wrongly."""
+    entry = record.fields
+    if len(set(normalize_votes(parse_field_votes(location, entry, "answer")))) > 1:
+        text = entry["answer"] if isinstance(entry["answer"], str) else json.dumps(entry["answer"])
+        raise UserError(
+            f"{location}: 'answer' is one answer, but {text:.60} has several values. If they are votes, or each is "
+            f"correct, rename the field to 'answers'. If together they are one answer, write \"answers\": "
+            f"[{json.dumps(text[:60])}]"
+        )
+    answer = normalize_votes(record.votes)[0]
+    if label := OPTION_LABEL.fullmatch(answer):
+        options_by_field = list_options(location, entry, label[1])
+        if options_by_field and not any(answer in options for options in options_by_field.values()):
+            raise UserError(
+                f"{location}: the answer '{answer}' is a letter or an index for '{next(iter(options_by_field))}', "
+                "and the model never sees the options: write the correct option's text as the answer"
+            )
 
 
 def parse_question(location: str, entry: Any) -> str:

@@ -5,7 +5,17 @@ import shutil
 import sys
 
 import pytest
-from helpers import ENV, parse_table, read_jsonl, read_results_json, read_split, run_python, write_image, write_jsonl
+from helpers import (
+    ENV,
+    parse_flags,
+    parse_table,
+    read_jsonl,
+    read_results_json,
+    read_split,
+    run_python,
+    write_image,
+    write_jsonl,
+)
 from PIL import ExifTags, Image
 
 import evaluate
@@ -13,6 +23,7 @@ from data import build_samples
 from extras import toy
 from support.config import PAPER_DOMAINS
 from support.errors import UserError
+from support.flags import get_defaults, get_settings
 from support.markdown import escape_markdown
 
 
@@ -77,7 +88,7 @@ def test_reference_with_other_training_flags_is_annotated(write_results, run_eva
 def test_only_seeds_are_pooled(write_results, run_evaluate):
     runs = [write_results([[80], [value, 70]], "ab", seed=seed, lr=1) for seed, value in enumerate([50, 60, 70])]
     other_runs = write_results([[1], [2, 3]], "ab", seed=3, lr=2), write_results([[4], [5, 6]], "ba", lr=1)
-    first_table, second_table = map(parse_table, run_evaluate(*runs, runs[0], *other_runs).split("\n\n"))
+    first_table, second_table = map(parse_table, run_evaluate(*runs, runs[0], *other_runs).split("\n\n")[:2])
     assert first_table["scd --lr 1"][:5] == ["3", "60.00 ± 10.00", "70.00 ± 0.00", "65.00 ± 5.00", "20.00 ± 10.00"]
     assert first_table["scd --lr 2"][:2] == ["1", "2.00"] and second_table["Method"][1:3] == ["b", "a"]
 
@@ -98,11 +109,49 @@ def test_pooling_compares_checksums_not_paths(write_results, run_evaluate, all_c
     assert [row[0] for row in parse_table(run_evaluate(*runs)).values()][2:] == expected
 
 
-def test_label_omits_default_method_flag_that_only_other_methods_change(write_results, run_evaluate):
-    weights = [("sft", 1.0), ("lwf", 30.0), ("scd", 1.0), ("scd", 100.0)]
-    runs = [write_results([[50]], "a", method, lambda_l=lambda_l) for method, lambda_l in weights]
-    expected = ["sft", "lwf --lambda-l 30.0", "scd --lambda-l 1.0", "scd --lambda-l 100.0"]
+@pytest.mark.parametrize(
+    "commands, expected",
+    [
+        (
+            ["sft", "lwf --lambda-l 30", "scd", "scd --lambda-l 100"],
+            ["sft", "lwf --lambda-l 30.0", "scd", "scd --lambda-l 100.0"],
+        ),
+        (
+            ["sft --top-k 3", "scd --top-k 3", "lora --top-k 3 --rank 64 --weight 16", "frozen --top-k 3 --lr 0.01"],
+            ["sft", "scd", "lora --rank 64 --weight 16.0", "frozen --lr 0.01"],
+        ),
+        (
+            ["sft --top-k 3", "sft --seed 1", "scd --top-k 3", "fkd --lambda-f 30", "ewc --weight 1000 --tau 3"],
+            ["sft", "scd --top-k 3", "fkd", "ewc"],
+        ),
+        (["scd --lambda-f 0.5", "scd --seed 1", "scd+fkd --lambda-f 0.5"], ["scd", "scd+fkd --lambda-f 0.5"]),
+    ],
+)
+@pytest.mark.parametrize("stores_defaults", [True, False], ids=["today", "0.3.0"])
+def test_label_has_flags_that_affect_method_and_are_not_default_or_shared(
+    write_results, run_evaluate, commands, expected, stores_defaults
+):
+    runs = []
+    for command in commands:
+        config = parse_flags(["--order", "a", "--method", *command.split()])
+        fields = {"defaults": get_defaults(config)} if stores_defaults else {}
+        runs.append(write_results([[50]], fields=fields, **get_settings(config)))
     assert list(parse_table(run_evaluate(*runs)))[2:] == expected
+
+
+def test_runs_from_before_and_after_changed_default_are_not_pooled(write_results, run_evaluate):
+    runs = [write_results([[50]], "a", "mine", w, fields={"defaults": {"weight": w}}, weight=w) for w in (1, 2)]
+    assert list(parse_table(run_evaluate(*runs)))[2:] == ["mine", "mine --weight 2"]
+
+
+def test_train_limit_does_not_hide_other_test_data(run_training, run_evaluate, data_directory):
+    runs = [run_training("--order", "a"), run_training("--order", "a", "--train-limit", 12, out="limited")]
+    assert list(parse_table(run_evaluate(*runs)))[2:] == ["scd", "scd --train-limit 12"]
+    write_jsonl(data_directory / "a/test.jsonl", read_jsonl(data_directory / "a/test.jsonl")[1:])
+    runs[1] = run_training("--order", "a", "--train-limit", 12, out="other")
+    first_label, second_label = list(parse_table(run_evaluate(*runs)))[2:]
+    assert first_label.endswith("(test data #1)") and second_label.endswith("(test data #2)")
+    assert second_label.startswith("scd --train-limit 12 --data ")
 
 
 def test_backbones_with_different_image_sizes_are_not_pooled(run_training, run_evaluate, tmp_path):
@@ -123,7 +172,9 @@ def test_runs_with_other_held_out_answers_are_not_pooled(write_results, run_eval
         runs.append(
             write_results([[50]], "a", "sft", seed, checksums, fields, validation_size=5, data="d", data_rules=2)
         )
-    assert list(parse_table(run_evaluate(*runs, "--validation")))[2:] == ["sft --data d (#1)", "sft --data d (#2)"]
+    assert list(parse_table(run_evaluate(*runs, "--validation")))[2:] == [
+        f"sft --data d (validation data #{number})" for number in (1, 2)
+    ]
     assert "same questions" in run_evaluate(runs[0], "--reference", runs[1], "--validation")
 
 

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import load_weights, parse_flags, read_jsonl, read_results_json, write_jsonl
+from helpers import load_weights, parse_flags, read_jsonl, read_results_json, write_image, write_jsonl
 
 import data
 import losses
@@ -17,12 +17,12 @@ import train
 from model import corrupt_tokens
 from storage import splits
 from storage.image_checks import ImageVerifier
-from storage.settings import get_settings
 from support.config import Config, declare_flag
 from support.errors import UserError
-from support.flags import TERMS, describe_objective
+from support.flags import TERMS, describe_objective, get_settings
 
 POOLER = "vilt.pooler.dense.weight"
+NO_PAIRS = "no effect under --batch-size 1, which has no samples to compare"
 
 
 def test_step_matches_eq14_with_live_teacher(build_second_domain_step, model):
@@ -118,7 +118,8 @@ def test_run_stores_documented_files(run_training):
     assert (results["format"], results["order"], results["method"], results["seed"]) == (1, list("abc"), "scd", 0)
     assert results["settings"]["precision"] in ("fp32", "bf16")
     assert [len(row) for row in results["accuracy"]] == [1, 2, 3] and len(results["train_seconds"]) == 3
-    assert checkpoint.keys() == {"format", "model", "answers", "memory", "log_bytes"} and not checkpoint["memory"]
+    assert checkpoint.keys() == {"format", "model", "answers", "frozen", "memory", "host_memory_keys", "log_bytes"}
+    assert not checkpoint["memory"]
     assert checkpoint["answers"] == {name: [f"{name}{index}" for index in range(5)] for name in "ab"}
 
 
@@ -187,8 +188,27 @@ def test_validation_split_is_held_out_by_image_from_one_parse(train_flags, data_
     assert limited_training < training and limited_held_out == held_out
 
 
-def test_validation_accuracy_is_tabulated(run_training, run_evaluate):
+@pytest.mark.parametrize("has_copies", [False, True])
+def test_validation_image_is_absent_from_training_under_any_name(data_directory, has_copies):
+    """Ten pictures with four questions each. BMP files all have one size, so only their bytes tell them apart."""
+    records = []
+    for index in range(40):
+        picture = index % 10
+        name = f"copy{index}.bmp" if has_copies else ["", "./", "train/../", ".\\"][index // 10] + f"{picture}.bmp"
+        write_image(data_directory / "a" / (name if has_copies else f"{picture}.bmp"), seed=picture)
+        records.append({"image": name, "question": "q", "answer": picture})
+    write_jsonl(data_directory / "a/train.jsonl", records)
+    both_splits = data.read_splits(data_directory / "a", "train", validation_size=8)
+    train_pictures, validation_pictures = (set(split.votes) for split in both_splits.values())
+    assert (len(train_pictures), len(validation_pictures)) == (8, 2) and not train_pictures & validation_pictures
+
+
+def test_validation_accuracy_is_tabulated(run_training, run_evaluate, capsys):
     run_directory = run_training("--validation-size", 7)
+    captions = [line for line in capsys.readouterr().out.splitlines() if "accuracy (%)" in line]
+    assert captions[0] == "test accuracy (%); the run is unfinished, after 1 of 3 domains:"
+    assert captions[-2:] == ["test accuracy (%):", "validation accuracy (%):"]
+    assert run_evaluate(run_directory, "--validation").startswith("validation accuracy (%):")
     matrix = read_results_json(run_directory)["validation_accuracy"]
     assert [len(row) for row in matrix] == [1, 2, 3]
     assert all(value * 7 / 100 == pytest.approx(round(value * 7 / 100)) for row in matrix for value in row)
@@ -213,6 +233,8 @@ def test_progress_lines_without_terminal(run_training, capsys, monkeypatch):
         ("--order a,nowhere", "files in nowhere"),
         ("--order a,b,A", "--order .* each once"),
         ("--order ,", "--order"),
+        *[(f"--order a,{name}", "--order .* not as a path") for name in (".", "..", "b/", "./b", "/b")],
+        ("--method replay --replay-fraction 10", "--replay-fraction must be at most 1, not 10.0: .*0.1 is 10%"),
         ("--method scd+magic", "unknown --method 'scd.magic'"),
         ("--method ewc+scd", "unknown --method"),
         ("--weight 2", "--weight does not apply"),
@@ -280,6 +302,9 @@ def test_teacher_runs_before_first_step_and_alpha_is_printed(run_training, capsy
         ("scdf+fkd --top-k 3", "ce + 0.5 * scdf + 30 * fkd"),
         ("lwf --tau 1 --top-c 3 --tau-max 1", "ce + 1 * lwf\nno effect under --method lwf: --top-c, --tau-max"),
         ("ewc --top-k 1", "ce, and ewc at --weight 1000\nno effect under --method ewc: --top-k"),
+        ("spd --batch-size 1", f"ce + 300 * spd\n{NO_PAIRS}: spd"),
+        ("scd --batch-size 1", f"ce + 1 * scdl + 0.5 * scdf + 0.5 * scdc\n{NO_PAIRS}: scdc"),
+        ("ecd --batch-size 1", f"ce, and ecd at --weight 1000\n{NO_PAIRS}: ecd"),
         ("frozen --weight 2", "ce\nno effect under --method frozen: --weight"),
     ],
 )

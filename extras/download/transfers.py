@@ -11,7 +11,7 @@ from typing import NamedTuple
 from data import select_records
 from extras.download import transport
 from extras.download.archives import DATASETS, Archive
-from support.dataset_layouts import list_candidate_paths, read_annotations
+from support.dataset_layouts import identify_images, list_candidate_paths, read_annotations
 from support.errors import MissingDataError, UserError
 
 SPLITS = ("train", "test")
@@ -30,8 +30,8 @@ class Domain(NamedTuple):
         """Return the candidate paths, relative to `directory`, of each absent image that the split uses."""
         annotations = read_annotations(self.directory, split)
         validation_size = self.validation_size if split == "train" else 0
-        image_names = [record.image for record in annotations.records]
-        records, validation_records = select_records(annotations, self.limits[split], validation_size, image_names)
+        image_ids = identify_images(self.directory, annotations)
+        records, validation_records = select_records(annotations, self.limits[split], validation_size, image_ids)
         images = sorted({record.image for record in records + validation_records})
         all_candidate_paths = [list_candidate_paths(annotations, image) for image in images]
         return [paths for paths in all_candidate_paths if not self.has_image(paths)]

@@ -21,6 +21,7 @@ class DKDLike(Step):
 
     name = "dkd-like"
     weight = 1000.0
+    pairwise_terms = ("old", "new")
     plain_first_domain = True
 
     def __init__(self, *args: Any) -> None:

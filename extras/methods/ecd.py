@@ -29,6 +29,7 @@ class ECD(Step):
 
     name = "ecd"
     weight = 1000.0
+    pairwise_terms = ("ecd",)
 
     def penalty(self, batch: Batch, features: Tensor) -> dict[str, Tensor]:
         f_hat = self.teacher.recall_features(batch)

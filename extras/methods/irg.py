@@ -39,11 +39,13 @@ class IRG(Step):
 
     name = "irg"
     weight = 3.0
+    pairwise_terms = ("edge", "transformation")
     plain_first_domain = True
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.student.heads[-2:].requires_grad_(True)  # the previous head trains, as in LwF and SCD
+        self.old_head_indices = list(range(self.t))[-1:]  # the previous head is distilled and trains, as in SCD
+        self.student.heads[-2:].requires_grad_(True)
         self.activations: dict[torch.nn.Module, Tensor] = {}  # the latest input of each hooked layer norm
         models = (self.student, self.teacher.model) if self.t else ()
         layers = [layer for model in models for layer in self.get_hooked_layers(model)]

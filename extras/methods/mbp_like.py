@@ -34,11 +34,13 @@ class MBPLike(Step):
 
     name = "mbp-like"
     weight = 100.0
+    pairwise_terms = ("neighbours",)
     plain_first_domain = True
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.student.heads[-2:].requires_grad_(True)  # the previous head trains, as in LwF and SCD
+        self.old_head_indices = list(range(self.t))[-1:]  # the previous head is distilled and trains, as in SCD
+        self.student.heads[-2:].requires_grad_(True)
 
     def penalty(self, batch: Batch, features: Tensor) -> dict[str, Tensor]:
         f_hat = self.teacher.recall_features(batch)

@@ -30,7 +30,9 @@ def compute_mixed_cross_entropy(heads: Any, features: Tensor, labels: Tensor, he
 
 @dataclass(frozen=True)
 class ReplayConfig(Config):
-    replay_fraction: float = declare_flag(0.01, "the share of each domain's training questions to store", positive=True)
+    replay_fraction: float = declare_flag(
+        0.01, "the share of each domain's training questions to store; 0.1 is 10%", positive=True, maximum=1
+    )
 
 
 class Replay(Step):

@@ -244,6 +244,27 @@ def test_replay_stores_share_of_each_domain_and_trains_all_heads(run_training, m
     assert {"heads.0.0.weight", "heads.1.0.weight", "vilt.pooler.dense.weight"} <= find_changed_keys(run_directory)[0]
 
 
+@pytest.mark.parametrize("method, expected", [("replay", True), ("scd", False), ("irg", False), ("mbp-like", False)])
+def test_first_step_keeps_only_real_gradient_of_old_head(run_training, monkeypatch, method, expected):
+    has_gradient = []
+    update = train.Step.update
+
+    def record_gradient(step, optimizer):
+        has_gradient.append(bool(step.student.heads[0][0].weight.grad.any()))
+        update(step, optimizer)
+
+    monkeypatch.setattr(train.Step, "update", record_gradient)
+    run_training("--method", method, "--order", "a,b")
+    assert has_gradient[6:8] == [expected, True]
+
+
+@pytest.mark.parametrize("method", [method for method in METHODS if method.pairwise_terms], ids=lambda item: item.name)
+def test_pairwise_terms_are_those_that_vanish_on_one_sample(build_second_domain_step, method):
+    step, _ = build_second_domain_step("--method", method.name)
+    terms = step(step.samples.load_batch(torch.arange(1)).to(step.student.device))
+    assert {name for name, value in terms.items() if value.abs() < 1e-9} == set(method.pairwise_terms)
+
+
 def test_replay_scores_each_stored_sample_on_its_own_head(model, data_directory, train_flags, monkeypatch):
     config = parse_flags([*train_flags, "--method", "replay", "--weight", 2, "--batch-size", 40])
     splits = [build_samples(read_split(data_directory / domain, "train"), model.processor) for domain in "abc"]

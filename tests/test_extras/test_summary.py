@@ -6,6 +6,7 @@ import pytest
 from helpers import parse_table
 
 from extras import summary
+from extras.table_formats import escape_latex
 
 
 @pytest.fixture
@@ -43,6 +44,24 @@ def test_missing_run_is_named_and_its_trial_omitted(runs, run_summary, missing_i
     output = run_summary(*runs)
     assert f"{method} --order b,a --seed 1" in output
     assert parse_table(output)["sft"][:2] == ["1", "55.0"] and parse_table(output)["scd"][4] == "2.0"
+
+
+def test_missing_run_has_limits_in_its_own_order(write_results, run_summary):
+    runs = [write_results([[80], [60, 70]], order, "sft") for order in ("ab", "ba")]
+    runs.append(write_results([[80], [60, 70]], "ab", train_limit=[40, 20]))
+    assert "missing runs: scd --train-limit 20,40 --order b,a --seed 0." in run_summary(*runs)
+
+
+def test_reference_note_names_only_rows_that_differ(write_results, run_summary):
+    runs = [write_results([[50]], "a", "sft", lr=1e-4), write_results([[50]], "a", "frozen", lr=0.5)]
+    output = run_summary(*runs, "--reference", runs[0])
+    assert list(parse_table(output))[2:] == ["sft", "frozen --lr 0.5", "Reference"]
+    assert "Reference differs in --lr from: frozen --lr 0.5." in output and "on the test split" in output
+
+
+@pytest.mark.parametrize("text, expected", [("a---b", "a-{}-{}-b"), ("``a''", "`{}`a'{}'"), ("!`,,-", "!{}`,{},-")])
+def test_latex_has_no_ligature(text, expected):
+    assert escape_latex(text) == expected
 
 
 def test_methods_without_common_trial_are_refused(runs, run_summary, capsys):

@@ -19,6 +19,8 @@ from helpers import (
 
 from extras import router
 from extras.methods.ewc import EWC, EWCConfig
+from extras.router_file import read_routed_accuracies
+from storage.results import read_results
 from support.config import declare_flag
 from support.errors import UserError
 
@@ -110,6 +112,9 @@ def test_0_3_run_opens_resumes_and_grows_with_its_split_and_router(
     for flags in ([], ["--validation"]):
         stored_matrix = run_evaluate(run_directory, *flags)
         assert run_evaluate(run_directory, *flags, "--recompute", "--data", data_directory) == stored_matrix
+    results = read_results(run_directory)
+    results["order"] = results.finished_domains
+    assert read_routed_accuracies(results) == pytest.approx([8.108, 13.514], abs=1e-3)
     stored_summaries = json.loads((run_directory / "router.json").read_text())["summaries"]
 
     flags = ["--method", "lora", "--rank", 2, "--lr", 0.01, "--validation-size", 5, "--backbone", "backbone"]
@@ -132,6 +137,19 @@ def remove_data_rules(run_directory):
     results = read_results_json(run_directory)
     del results["settings"]["data_rules"]
     (run_directory / "results.json").write_text(json.dumps(results))
+
+
+def test_0_3_run_with_input_that_is_now_refused_grows(run_training, data_directory, tmp_path):
+    for path in data_directory.glob("*/*.jsonl"):
+        write_jsonl(path, [item | {"answer": ["tea", "green tea"]} for item in read_jsonl(path)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("support.dataset_layouts.check_answer", lambda *_: None)
+        results = read_results_json(run_training("--order", "a,b", "--method", "replay"))
+    del results["defaults"]
+    results["settings"] |= {"data_rules": 2, "replay_fraction": 10.0}
+    (tmp_path / "run/results.json").write_text(json.dumps(results))
+    assert read_results_json(run_training("--method", "replay", "--replay-fraction", 1))["accuracy"][-1] == [100] * 3
+    assert torch.load(tmp_path / "run/3-c.pt")["answers"]["c"] == ["tea"]
 
 
 def test_run_that_read_list_text_as_one_answer_grows(run_training, data_directory, tmp_path):

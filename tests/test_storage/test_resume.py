@@ -55,7 +55,9 @@ def test_signal_saves_at_next_flush(run_training, capsys, flush_interval, signal
     with interrupt_after(step_count, signal_number) as exception_info:
         run_training(*flags)
     assert exception_info.value.exit_code == 128 + signal_number
-    assert str(exception_info.value).startswith(("interrupted", f"saved {positions[flush_interval]}:"))
+    has_unsaved_work = step_count != 24  # a has 24 steps, so that signal arrives before b's first
+    expected_message = f"saved {positions[flush_interval]}" if has_unsaved_work else "interrupted"
+    assert str(exception_info.value) == f"{expected_message}: repeat the command to resume"
     resumed_run = run_training(*flags)
     assert find_resuming_lines(capsys) == [f"resuming {positions[flush_interval]}"]
     assert_same_run(resumed_run, run_training(*flags, out="uninterrupted"), checkpoint_name="2-b.pt")
@@ -211,6 +213,13 @@ def test_stored_limits_continue_without_flags(run_training, monkeypatch):
     monkeypatch.setattr("support.flags.PAPER_DOMAINS", ("a", "c"))
     settings = read_results_json(run_training())["settings"]
     assert (settings["train_limit"], settings["test_limit"]) == ([12, 12, 30_000], [None, 9, 5000])
+
+
+def test_flag_without_effect_is_not_needed_to_resume(run_training):
+    flags = ["--method", "sft"]
+    with interrupt_after(10):
+        run_training(*flags, "--top-k", 3, "--lambda-f", 2)
+    assert_same_run(run_training(*flags, "--tau", 5), run_training(*flags, out="direct"))
 
 
 def test_unfinished_domain_can_be_dropped(run_training, run_evaluate, tmp_path):

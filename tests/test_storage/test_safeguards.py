@@ -1,6 +1,7 @@
 """Commands that would give a wrong result or damage a run are refused, and the advised remedy works."""
 
 import errno
+import json
 import re
 import resource
 import shutil
@@ -20,7 +21,6 @@ from helpers import (
 
 import losses
 import train
-from extras import analyze, export, router
 from storage import image_checks
 from support.distributed import resolve_precision
 from support.errors import UserError
@@ -253,7 +253,7 @@ def test_summary_counts_used_questions_and_shared_images(run_training, capsys):
     assert re.search(pattern, capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("error_number", [errno.ENOSYS, errno.ENOLCK])
+@pytest.mark.parametrize("error_number", [errno.ENOSYS, errno.ENOLCK, 524])
 def test_run_starts_on_file_system_without_locks(run_training, monkeypatch, capsys, tmp_path, error_number):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/run.lock").write_text("12345\nanother-node\n")
@@ -262,40 +262,13 @@ def test_run_starts_on_file_system_without_locks(run_training, monkeypatch, caps
     assert capsys.readouterr().out.count("the file system cannot lock") == 1
 
 
-@pytest.mark.parametrize("content", ["[]", "7", "{", '{"x": null}'])
+@pytest.mark.parametrize("content", ["[]", "7", "{"])
 def test_invalid_image_cache_is_ignored(run_training, content):
     (run_training("--order", "a") / "verified_images.json").write_text(content)
     assert len(read_results_json(run_training("--order", "a,b"))["accuracy"]) == 2
 
 
-class HookedStep(train.Step):
-    name = "hooked"
-
-    def end_domain(self):
-        self.student.vilt.pooler.dense.register_forward_hook(lambda _, inputs, output: output + 0.1 * self.t)
-
-
-class ExtendedStep(train.Step):
-    name = "extended"
-
-    def end_domain(self):
-        self.student.vilt.extra = torch.nn.Parameter(torch.zeros(1))
-
-
-@pytest.mark.parametrize("method", [HookedStep, ExtendedStep])
-def test_commands_refuse_model_that_checkpoint_does_not_hold(run_training, run_evaluate, tmp_path, capsys, method):
-    run_directory = str(run_training("--method", method.name, "--order", "a,b", methods=[method]))
-    assert "will refuse this checkpoint" in capsys.readouterr().out
-    assert "after b" in run_evaluate(run_directory)
-    question_flags = ["--domain", "a", "--image", write_image(tmp_path / "x.png"), "--question", "what"]
-    for flags in (["--recompute"], question_flags):
-        assert "cannot restore" in run_evaluate(run_directory, *flags)
-    for command, flags in ((analyze, []), (router, []), (export, ["--domain", "a", "--out", str(tmp_path / "export")])):
-        with pytest.raises(SystemExit):
-            command.main([run_directory, *flags])
-        assert "cannot restore" in capsys.readouterr().err
-
-
-def test_hook_that_only_reads_leaves_model_restorable(run_training, run_evaluate):
-    run_directory = run_training("--method", "hooked", "--order", "a", methods=[HookedStep])  # it adds 0 there
-    assert run_evaluate(run_directory, "--recompute") == run_evaluate(run_directory)
+def test_invalid_entries_of_image_cache_are_ignored(run_training):
+    path = run_training("--order", "a") / "verified_images.json"
+    path.write_text(json.dumps(dict.fromkeys(json.loads(path.read_text()))))  # real signatures, with null checksums
+    assert len(read_results_json(run_training("--order", "a,b"))["accuracy"]) == 2

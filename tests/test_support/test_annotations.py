@@ -237,7 +237,6 @@ def test_windows_image_path_is_resolved(load_samples, tmp_path):
     assert load_samples([VALID_RECORD | {"image": "my images\\é.png"}]).image_paths == [str(path)]
 
 
-@pytest.mark.parametrize("field", ["answer", "answers"])
 @pytest.mark.parametrize("name", ["train.csv", "train.jsonl"])
 @pytest.mark.parametrize(
     "value, expected",
@@ -250,10 +249,63 @@ def test_windows_image_path_is_resolved(load_samples, tmp_path):
         (["cat", "", float("nan"), None], ("cat",)),
     ],
 )
-def test_list_is_votes_in_every_format(tmp_path, name, field, value, expected):
-    records = [{"image": "x.png", "question": "q", field: value}]
+def test_list_is_votes_in_every_format(tmp_path, name, value, expected):
+    records = [{"image": "x.png", "question": "q", "answers": value}]
     (write_csv if name.endswith(".csv") else write_jsonl)(tmp_path / name, records)
     assert read_split(tmp_path, "train").votes == [expected]
+
+
+def write_record(path, fields):
+    (write_csv if path.suffix == ".csv" else write_jsonl)(path, [VALID_RECORD | fields])
+
+
+@pytest.mark.parametrize("name", ["train.csv", "train.jsonl"])
+@pytest.mark.parametrize("answer", ["[1990, 1995]", "[0, 3, 10, 12]", ["cup", "red"]])
+def test_answer_with_several_values_is_refused_and_both_remedies_work(tmp_path, name, answer):
+    write_record(tmp_path / name, {"answer": answer})
+    with pytest.raises(UserError, match=rf"{name}, line \d: 'answer' is one answer.*rename the field") as error:
+        read_split(tmp_path, "train")
+    remedy = json.loads("{" + str(error.value).partition("write ")[2] + "}")
+    write_record(tmp_path / name, {"answer": None} | remedy)
+    assert read_split(tmp_path, "train").votes == [tuple(remedy["answers"])] and len(remedy["answers"]) == 1
+    write_record(tmp_path / name, {"answer": None, "answers": answer})
+    assert len(read_split(tmp_path, "train").votes[0]) > 1
+
+
+@pytest.mark.parametrize("name", ["train.csv", "train.jsonl"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"options": ["cat", "dog"], "answer": "B"},
+        {"options": ["A. cat", "B. dog"], "answer": "(B)"},
+        {"options": {"A": "cat", "B": "dog"}, "answer": "B"},
+        {"choices": ["cat", "dog"], "answer": 0},
+        {"choices": "cat|dog", "answer": "1.0"},
+        {"option_a": "cat", "option_b": "dog", "answer": "b"},
+        {"A": "cat", "B": "dog", "answer": "B"},
+    ],
+)
+def test_answer_that_labels_an_option_is_refused(tmp_path, name, fields):
+    write_record(tmp_path / name, fields)
+    with pytest.raises(UserError, match=r"line \d: the answer .* write the correct option's text"):
+        read_split(tmp_path, "train")
+
+
+@pytest.mark.parametrize("name", ["train.csv", "train.jsonl"])
+@pytest.mark.parametrize(
+    "fields, expected",
+    [
+        ({"answer": ["Cup", "cup", None]}, "cup"),
+        ({"options": ["a cat", "a dog"], "answer": "dog"}, "dog"),
+        ({"choices": [1, 2, 3], "answer": "2"}, "2"),
+        ({"choices": ["X", "Y"], "answer": "x"}, "x"),
+        ({"options": [], "choices": None, "answer": 7}, "7"),
+        ({"multiple_choice_answer": "3", "answer": "b"}, "b"),
+    ],
+)
+def test_unambiguous_answer_is_read(tmp_path, name, fields, expected):
+    write_record(tmp_path / name, fields)
+    assert set(read_split(tmp_path, "train").votes[0]) == {expected}
 
 
 @pytest.mark.parametrize("answer", ["[blank]", "[0, 1)", "{1, 2}", "(1, 2)"])

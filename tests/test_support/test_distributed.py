@@ -75,7 +75,7 @@ def test_each_test_sample_counts_once_and_every_flag_is_stored(backbone_director
     run_torchrun(3, "-m", "extras.baselines", *flags, "--out", tmp_path / "run")
     results = read_results_json(tmp_path / "run")
     assert results["accuracy"] == [[20]] and results["seed"] == 3
-    assert results["settings"] == expected | {"train_limit": [7], "test_limit": [8], "data_rules": 2}
+    assert results["settings"] == expected | {"train_limit": [7], "test_limit": [8], "data_rules": 3}
 
 
 def test_error_on_one_rank_stops_all_with_one_message(train_flags, tmp_path):
