@@ -31,7 +31,7 @@ def format_row(inspection: Inspection, terms: dict[str, list[float]]) -> list[st
     halves = is_unchanged[alpha.argsort(stable=True)].float().tensor_split(2)
     row = [inspection.samples.domain, f"{alpha.mean():.2f}", f"{alpha.min():.2f} to {alpha.max():.2f}"]
     row += [f"{half.mean():.0%}" if len(half) else "" for half in halves]
-    return row + [f"{sum(map(bool, values)) / len(values):.0%}" for values in terms.values()]
+    return row + [f"{sum(map(bool, values)) / len(values):.1%}" for values in terms.values()]
 
 
 def write_picture(inspection: Inspection, terms: dict[str, list[float]], output_path: Path | None) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from extras.explain.measurements import Example, Inspection, load_student, trace_example
 from extras.plotting import Axes, Figure, add_legend, get_line_style
 
-EXAMPLE_QUANTILES = (0.02, 0.1, 0.9, 0.98)  # of α: two samples with a low one, and two with a high one
+EXAMPLE_QUANTILES = (0.05, 0.3, 0.8, 0.98)  # of α: two samples with a low one, and two with a high one
 MAX_BAR_COUNT = 5  # in one chart
 REMOVED_WORD = "___"
 REMOVED_STYLE: dict[str, Any] = {"facecolor": (1, 1, 1, 0.55), "edgecolor": "black", "hatch": "xxx"}
@@ -34,7 +34,8 @@ def draw_input(axes: Axes, example: Example, is_corrupted: bool) -> None:
             axes.fill([column, column + 1, column + 1, column], [row, row, row + 1, row + 1], **REMOVED_STYLE)
     question = " ".join(words).replace(" ##", "")  # ## continues a word
     axes.set_title(textwrap.fill(question, 28, max_lines=3), fontsize=10)
-    axes.axis("off")
+    axes.set(xticks=[], yticks=[])
+    axes.set_xlabel("corrupted input" if is_corrupted else "input", fontsize=9, color="0.35")
 
 
 def shorten_answer(answer: str) -> str:
@@ -101,8 +102,9 @@ def draw_alpha_histogram(axes: Axes, inspection: Inspection, examples: list[Exam
     shown_alphas = [example.alpha for example in examples]
     axes.plot(shown_alphas, [0] * len(examples), "k^", clip_on=False, label="the samples shown")
     axes.legend(frameon=False)
+    axes.margins(y=0.15)  # room for the legend
     axes.set(title="α over the test questions", ylabel="questions")
-    axes.set_xlabel("← teacher uses the image          teacher ignores it →")
+    axes.set_xlabel("α: 0 if the teacher relies on the image,\nhigh if it ignores the image")
 
 
 def draw_loss_terms(axes: Axes, terms: dict[str, list[float]]) -> None:
@@ -117,7 +119,7 @@ def draw_loss_terms(axes: Axes, terms: dict[str, list[float]]) -> None:
     axes.yaxis.set_major_formatter("{x:g}")  # the default needs the parsing of $, which is off
     axes.minorticks_off()
     axes.set(title="weighted loss terms (a gap is 0)", xlabel="training step")
-    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=2, frameon=False)
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2, frameon=False)
     axes.grid(alpha=0.3)
 
 

@@ -1,17 +1,17 @@
 """scd-plus, which is not in the paper: Eq. 10 on all old heads, and updates that avoid old inputs.
 
-A linear layer y = W x maps old inputs as before if its update has ΔW x = 0 for them. We keep C = Σ x xᵀ over the
-inputs of all finished domains, shrink AdamW's update along the directions where C is large, and enlarge it elsewhere:
+A linear layer y = W x maps old inputs as before if its update has ΔW x = 0 for them. We keep S = Σ x xᵀ over the
+inputs of all finished domains, shrink AdamW's update along the directions where S is large, and enlarge it elsewhere:
 
-    ΔW ← s ΔW (I + w C / c)⁻¹,    c = the mean of C's diagonal
+    ΔW ← s ΔW (I + w S / S̄)⁻¹,    S̄ = the mean of S's diagonal
 
-w is --weight and s is --update-scale. Dividing by c makes w independent of the layer's width and scale. There is one
-C for each distinct input of the linear layers and the patch projection, for any number of domains; `memory` has its
+w is --weight and s is --update-scale. Dividing by S̄ makes w independent of the layer's width and scale. There is one
+S for each distinct input of the linear layers and the patch projection, for any number of domains; `memory` has its
 upper triangle. After the first domain the old heads and the rest of the encoder are frozen, except the word embeddings.
 
 The update rule has prior art: orthogonal weights modification (Zeng et al., 2019), conceptor-aided backpropagation
 (He and Jaeger, 2018), and projecting Adam's update in Adam-NSCL (Wang et al., 2021). This project's part is its
-combination with Eq. 10 on frozen heads, and the choice of c, w and s.
+combination with Eq. 10 on frozen heads, and the choice of S̄, w and s.
 """
 
 import math
@@ -26,7 +26,7 @@ from support.config import Config, declare_flag
 from support.distributed import sum_over_ranks
 from train import Step
 
-GRAM_SAMPLE_COUNT = 1024  # samples of each domain for C
+GRAM_SAMPLE_COUNT = 1024  # samples of each domain for S
 
 
 def pack_symmetric(matrix: Tensor) -> Tensor:
@@ -45,14 +45,14 @@ def unpack_symmetric(triangle: Tensor) -> Tensor:
 
 
 def get_input_name(layer_name: str, block_count: int) -> str:
-    """Return the layer whose C also serves `layer_name`: a block's query, key and value layers have one input."""
+    """Return the layer whose S also serves `layer_name`: a block's query, key and value layers have one input."""
     if layer_name == f"encoder.layer.{block_count - 1}.attention.attention.query":  # its input is [CLS] alone
         return layer_name
     return re.sub(r"\.(query|value)$", ".key", layer_name)
 
 
 def compute_projector(gram_matrix: Tensor, weight: float) -> Tensor:
-    """(I + w C / c)⁻¹: near 0 along directions where old inputs are large, and near 1 where they are small."""
+    """(I + w S / S̄)⁻¹: near 0 along directions where old inputs are large, and near 1 where they are small."""
     identity = torch.eye(len(gram_matrix), device=gram_matrix.device)
     return torch.linalg.inv(identity + weight * gram_matrix / gram_matrix.diagonal().mean())
 
@@ -99,7 +99,7 @@ class SCDPlus(Step):
 
     @torch.no_grad()
     def end_domain(self) -> None:
-        """Add this domain's inputs to each layer's C. The encoder runs eagerly here, so it has no padding rows."""
+        """Add this domain's inputs to each layer's S. The encoder runs eagerly here, so it has no padding rows."""
         student = self.student
         layers = {name: self.layers[name] for name in self.input_names.values()}
         gram_matrices = {}

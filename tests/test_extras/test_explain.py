@@ -45,7 +45,7 @@ def test_row_matches_hand_computed_values(build_second_domain_step):
     outputs = (logits[[0, 0, 1, 1]], logits[[0, 1, 1, 1]], alpha, 4 - alpha)  # the blank image changes answer 1
     inspection = measurements.Inspection(None, step.samples, "a", ["x", "y"], *outputs)
     row = explain.format_row(inspection, {"ce": [1, 2, 3, 4], "scdf": [0, 0, 0.1, 0]})
-    assert row == ["b", "2.00", "0.50 to 4.00", "50%", "100%", "100%", "25%"]
+    assert row == ["b", "2.00", "0.50 to 4.00", "50%", "100%", "100.0%", "25.0%"]
 
 
 def test_table_needs_no_matplotlib_and_has_alpha_of_training(
@@ -61,7 +61,7 @@ def test_table_needs_no_matplotlib_and_has_alpha_of_training(
     for domain in "bc":
         assert f"{domain}: alpha (Eq. 11) has mean {table[domain][0]} and range {table[domain][1]}" in training_output
         hinge_values = [line["scdf"] for line in read_jsonl(run_directory / "log.jsonl") if line["domain"] == domain]
-        assert table[domain][table["Domain"].index("scdf ≠ 0")] == f"{sum(x > 0 for x in hinge_values) / 6:.0%}"
+        assert table[domain][table["Domain"].index("scdf ≠ 0")] == f"{sum(x > 0 for x in hinge_values) / 6:.1%}"
     assert list(parse_table(run_explain(run_directory, "--domain", "B")))[2:] == ["b"]
 
 
