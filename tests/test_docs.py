@@ -1,0 +1,69 @@
+"""The examples in docs/ are true, and so are its links."""
+
+import doctest
+import re
+import sys
+import types
+
+import pytest
+import torch
+from helpers import PROJECT_DIRECTORY, write_image
+
+EQUATION_CHANGES = {  # each replaces text in losses.py
+    "Eq. 4": ("return _compute_scaled_kl(log_p, log_p_hat, temperature)", "return _compute_scaled_kl(log_p, -log_p, 1)"),
+    "τ² of Eq. 10": ("(tau**2 * log_p_hat", "(tau * log_p_hat"),
+    "Eq. 5": ("return (f - f_hat).square().mean()", "return (f - f_hat).square().sum()"),
+    "Eq. 6": ("F.normalize(f @ f.T, dim=1)", "F.normalize(f) @ F.normalize(f).T"),
+    "Eq. 7": ("z[:, top_c:].logsumexp(", "z[:, top_c:].mean("),
+    "Eq. 8": ("(z[:, top_c:] / _prepare_temperature(tau, z))", "z[:, top_c:]"),
+    "Eq. 9": ("teacher_logits, tau, tau, top_c)", "teacher_logits, tau, 4 - tau, top_c)"),
+    "Eq. 10": ("return irk + drk", "return irk"),
+    "Eq. 11": ("(tau_max - alpha).clamp", "alpha.clamp"),
+    "Eq. 12": ("F.relu((f - f_hat)", "torch.abs((f - f_hat)"),
+    "Eq. 13": ("- (g - g_dot)", "- (g_hat - g_dot)"),
+}
+
+
+def run_examples(page_name):
+    try:
+        return doctest.testfile(str(PROJECT_DIRECTORY / "docs" / page_name), module_relative=False, encoding="utf-8")
+    finally:
+        torch.set_printoptions(profile="default")
+
+
+@pytest.mark.parametrize("page_name", ["walkthrough.md", "pasting.md"])
+def test_examples_pass(page_name):
+    outcome = run_examples(page_name)
+    assert outcome.attempted > 20 and outcome.failed == 0
+
+
+@pytest.mark.parametrize("equation", EQUATION_CHANGES)
+def test_walkthrough_fails_when_equation_changes(monkeypatch, capsys, equation):
+    source = (PROJECT_DIRECTORY / "losses.py").read_text(encoding="utf-8")
+    old_text, new_text = EQUATION_CHANGES[equation]
+    assert source.count(old_text) == 1
+    changed_losses = types.ModuleType("losses")
+    exec(source.replace(old_text, new_text), vars(changed_losses))
+    monkeypatch.setitem(sys.modules, "losses", changed_losses)
+    assert run_examples("walkthrough.md").failed and "Traceback" not in capsys.readouterr().out
+
+
+def test_python_example_prints_an_answer(run_training, data_directory, tmp_path, monkeypatch, capsys):
+    (example,) = re.findall(r"```python\n(.*?)```", (PROJECT_DIRECTORY / "docs/running.md").read_text(), re.DOTALL)
+    run_training("--order", "a", out="runs/x")
+    write_image(tmp_path / "photo.jpg")
+    monkeypatch.chdir(tmp_path)
+    capsys.readouterr()
+    exec(example.replace("vizwiz", "a"), {})
+    assert re.fullmatch(r"a\d\n", capsys.readouterr().out)
+
+
+def test_links_lead_to_files_and_headings():
+    for page in [*PROJECT_DIRECTORY.glob("*.md"), *PROJECT_DIRECTORY.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+                assert anchor in anchors, (page.name, anchor)
