@@ -47,12 +47,12 @@ def select_common_trials(groups: dict[str, Group]) -> tuple[list[Trial], list[st
     trials = list(dict.fromkeys(trial for group in groups.values() for trial in group))
     runs = [run for group in groups.values() for run in group.values()]
     missing_runs = []
-    label_runs = functools.cache(lambda order: build_run_labels(runs, order.split(",")))  # with limits in that order
+    get_labels = functools.cache(lambda order: build_run_labels(runs, order.split(",")))  # with limits in that order
     for group in groups.values():
         run_index = runs.index(next(iter(group.values())))
         for order, seed in trials:
             if (order, seed) not in group:
-                missing_runs.append(f"{label_runs(order)[run_index]} --order {order} --seed {seed}")
+                missing_runs.append(f"{get_labels(order)[run_index]} --order {order} --seed {seed}")
     common_trials = [trial for trial in trials if all(trial in group for group in groups.values())]
     if not common_trials:
         raise UserError(
