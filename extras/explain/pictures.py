@@ -33,7 +33,7 @@ def draw_input(axes: Axes, example: Example, is_corrupted: bool) -> None:
         for row, column in example.is_patch_removed.nonzero().tolist():
             axes.fill([column, column + 1, column + 1, column], [row, row, row + 1, row + 1], **REMOVED_STYLE)
     question = " ".join(words).replace(" ##", "")  # ## continues a word
-    axes.set_title(textwrap.fill(question, 28, max_lines=3), fontsize=10)
+    axes.set_title(textwrap.fill(question, 24, max_lines=4), fontsize=9)
     axes.set(xticks=[], yticks=[])
     axes.set_xlabel("corrupted input" if is_corrupted else "input", fontsize=9, color="0.35")
 
@@ -63,12 +63,14 @@ def draw_distribution(axes: Axes, title: str, labels: list[str], probabilities: 
         return
     positions = np.arange(len(labels))
     for offset, color, values in zip((-0.2, 0.2), MODEL_COLORS.values(), probabilities.numpy(), strict=True):
-        axes.barh(positions + offset, values, height=0.4, color=color)
+        bars = axes.barh(positions + offset, values, height=0.4, color=color)
+        axes.bar_label(bars, fmt="{:.1%}", fontsize=7, padding=2)  # a large head's bars may be too short to see
     axes.set_yticks(positions, list(map(shorten_answer, labels)))
     axes.invert_yaxis()
     axes.tick_params(labelsize=9)
-    axes.locator_params(axis="x", nbins=4)
-    axes.spines[["top", "right"]].set_visible(False)
+    axes.margins(x=0.3)  # room for the labels
+    axes.set_xticks([])
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
 def draw_knowledge(irk_axes: Axes, drk_axes: Axes, example: Example) -> None:
