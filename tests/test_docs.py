@@ -10,7 +10,9 @@ import torch
 from helpers import PROJECT_DIRECTORY, write_image
 
 EQUATION_CHANGES = {  # each replaces text in losses.py
-    "Eq. 4": ("return _compute_scaled_kl(log_p, log_p_hat, temperature)", "return _compute_scaled_kl(log_p, -log_p, 1)"),
+    "Eq. 3": ("(z_hat / temperature).log_softmax", "z_hat.log_softmax"),
+    "Eq. 4": ("kl(log_p, log_p_hat, temperature)", "kl(log_p_hat, log_p, temperature)"),
+    "direction of Eq. 10": ("(z, alpha, top_c), irk_log_probs(z_hat,", "(z_hat, alpha, top_c), irk_log_probs(z,"),
     "τ² of Eq. 10": ("(tau**2 * log_p_hat", "(tau * log_p_hat"),
     "Eq. 5": ("return (f - f_hat).square().mean()", "return (f - f_hat).square().sum()"),
     "Eq. 6": ("F.normalize(f @ f.T, dim=1)", "F.normalize(f) @ F.normalize(f).T"),
