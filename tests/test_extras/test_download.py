@@ -233,14 +233,18 @@ def test_interrupt_ends_wait_of_worker_thread(monkeypatch, tmp_path, failing_nam
     def ask_for_wait(*_, **__):
         attempts.append(1)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        raise transport.requests.HTTPError(response=Mock(headers={"Retry-After": "300"}))
+        raise transport.requests.HTTPError(response=Mock(headers={"Retry-After": "5"}))
 
     monkeypatch.setattr("remotezip.RemoteZip", MagicMock())
     monkeypatch.setattr(failing_name, ask_for_wait)
     monkeypatch.setattr(transport, "time", Mock(**{"sleep.side_effect": AssertionError}))
     monkeypatch.setattr(transport.tqdm, "write", Mock())
-    with pytest.raises(KeyboardInterrupt):
-        transport.extract_remote_members("http://127.0.0.1/x.zip", ["x.png"], tmp_path)
+    previous_handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores SIGINT
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            transport.extract_remote_members("http://127.0.0.1/x.zip", ["x.png"], tmp_path)
+    finally:
+        signal.signal(signal.SIGINT, previous_handler)
     assert attempts == [1] and not transport.time.sleep.called
 
 
