@@ -4,6 +4,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import json
 import shutil
+import signal
 
 import pytest
 import torch
@@ -18,6 +19,11 @@ from storage.log import FLUSH_INTERVALS
 from storage.run import Run
 from support.config import PAPER_DOMAINS
 from support.distributed import get_device
+
+# Tests send these signals to their own process. A background job inherits SIGINT as ignored, and nohup SIGHUP.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP"):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False  # for stock ViLT's convolution, which float32 results are compared with

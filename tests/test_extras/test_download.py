@@ -239,12 +239,8 @@ def test_interrupt_ends_wait_of_worker_thread(monkeypatch, tmp_path, failing_nam
     monkeypatch.setattr(failing_name, ask_for_wait)
     monkeypatch.setattr(transport, "time", Mock(**{"sleep.side_effect": AssertionError}))
     monkeypatch.setattr(transport.tqdm, "write", Mock())
-    previous_handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores SIGINT
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            transport.extract_remote_members("http://127.0.0.1/x.zip", ["x.png"], tmp_path)
-    finally:
-        signal.signal(signal.SIGINT, previous_handler)
+    with pytest.raises(KeyboardInterrupt):
+        transport.extract_remote_members("http://127.0.0.1/x.zip", ["x.png"], tmp_path)
     assert attempts == [1] and not transport.time.sleep.called
 
 
