@@ -3,7 +3,7 @@ Distillation" (Lao et al., ACM MM 2023): Eqs. 4–13, in the paper's order.
 
 This file needs only torch, so it can be copied into another project as it is.
 
-Sizes:   B samples in the batch, A answers, M feature width, C high-response answers.
+Sizes:   B samples in the batch, A answers, M feature width, C high-response answers, T tokens.
 Symbols: z logits, f features, G similarities. A hat (ẑ) marks the teacher, a dot (ḟ) the student
          on a corrupted input.
 
@@ -31,6 +31,12 @@ def _check_shapes(*tensors: Tensor, same_width: bool = True) -> None:
         raise ValueError(f"expected matching (batch, width) matrices, got {' and '.join(map(str, shapes))}")
 
 
+def _check_logits(student_logits: Tensor, teacher_logits: Tensor) -> None:
+    _check_shapes(student_logits, teacher_logits)
+    if student_logits.shape[1] == 1:  # its softmax is always 1, so the loss would be 0
+        raise ValueError("expected 2 or more answers, got (B, 1): for a sigmoid's logit z, pass F.pad(z, (1, 0))")
+
+
 def _promote_to_float32(x: Tensor) -> Tensor:
     """Return x in float32, or in float64 if it is float64."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
@@ -54,7 +60,7 @@ def _prepare_temperature(tau: float | Tensor, logits: Tensor) -> Tensor:
     tau = torch.as_tensor(tau, dtype=logits.dtype, device=logits.device)
     if tau.numel() not in (1, len(logits)):
         raise ValueError(f"expected 1 or B temperatures, got {tuple(tau.shape)} for logits {tuple(logits.shape)}")
-    return tau.detach().clamp(min=MIN_TEMPERATURE).reshape(-1, 1)
+    return tau.clamp(min=MIN_TEMPERATURE).reshape(-1, 1)
 
 
 def _compute_scaled_kl(log_p: Tensor, log_p_hat: Tensor, tau: Tensor) -> Tensor:
@@ -65,13 +71,13 @@ def _compute_scaled_kl(log_p: Tensor, log_p_hat: Tensor, tau: Tensor) -> Tensor:
 # Section 3.2: the three baselines -----------------------------------------------------------------
 
 
-def lkd_loss(student_logits: Tensor, teacher_logits: Tensor, tau: float) -> Tensor:
+def lkd_loss(student_logits: Tensor, teacher_logits: Tensor, tau: float | Tensor) -> Tensor:
     """Eq. 4, logit distillation (LwF):  τ² · KL( p̂(τ) ‖ p(τ) ),  p(τ) = softmax(z / τ)  (Eq. 3).
 
     Keeps the student's answers on an old domain's head close to the teacher's.
     Logits are (B, A); the result is the mean over the batch.
     """
-    _check_shapes(student_logits, teacher_logits)
+    _check_logits(student_logits, teacher_logits)
     z = _prepare_logits(student_logits)
     z_hat = _prepare_logits(teacher_logits.detach())
     temperature = _prepare_temperature(tau, z)
@@ -147,7 +153,7 @@ def drk_log_probs(ranked_logits: Tensor, tau: float | Tensor, top_c: int = 3) ->
     return (z[:, top_c:] / _prepare_temperature(tau, z)).log_softmax(dim=1)
 
 
-def slkd_loss(student_logits: Tensor, teacher_logits: Tensor, tau: float, top_c: int = 3) -> Tensor:
+def slkd_loss(student_logits: Tensor, teacher_logits: Tensor, tau: float | Tensor, top_c: int = 3) -> Tensor:
     """Eq. 9, separated logit distillation:  τ² · KL( p̂_I(τ) ‖ p_I(τ) ) + τ² · KL( p̂_D(τ) ‖ p_D(τ) ).
 
     Eq. 4 holds the same two terms, but weighs the second by the teacher's probability outside its
@@ -167,7 +173,7 @@ def scdl_loss(
     If the head has at most C answers, none is left for the second term, and the loss is Eq. 4 at
     temperature α. If C is 0, only the second term remains.
     """
-    _check_shapes(student_logits, teacher_logits)
+    _check_logits(student_logits, teacher_logits)
     z_hat, ranking = _prepare_logits(teacher_logits.detach()).sort(dim=1, descending=True, stable=True)
     z = _prepare_logits(student_logits).gather(1, ranking)
     alpha = _prepare_temperature(alpha, z)
@@ -195,6 +201,20 @@ def self_critical_temperatures(
 
 
 # Section 4.2: self-critical distillation of features ----------------------------------------------
+
+
+def select_top_tokens(attention: Tensor, content_mask: Tensor, top_k: int) -> Tensor:
+    """§4.2:  the K words and patches with the most attention, which the corrupted input lacks.
+
+    `content_mask` is true for words and patches, and false for padding and special tokens, which are never selected.
+    Both inputs are (B, T). The result is (B, T), true for the tokens to remove: all content, if there is less than K.
+    """
+    _check_shapes(attention, content_mask)
+    _check_non_negative("top_k", top_k)
+    is_content = content_mask.bool()
+    content_attention = attention.masked_fill(~is_content, -torch.inf)
+    top_indices = content_attention.topk(min(top_k, attention.shape[1]), dim=1).indices
+    return torch.zeros_like(is_content).scatter(1, top_indices, True) & is_content
 
 
 def scdf_loss(student_features: Tensor, teacher_features: Tensor, corrupted_features: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
 from data import Batch
+from losses import select_top_tokens
 from support.attention import (
     ATTENTION_BACKENDS,
     Packing,
@@ -119,15 +120,10 @@ def corrupt_tokens(tokens: Tokens, scores: Tensor, top_k: int) -> Tokens:
     """The corrupted input (v̇, q̇) of §4.2: without the K words and patches whose `scores` (B, T) are highest.
 
     They are masked, so the others keep their positions. [CLS], [SEP] and the image class token always stay.
-    A sample with fewer than K words and patches loses them all.
     """
-    content_scores = scores.masked_fill(~tokens.content_mask, -torch.inf)
-    top_indices = content_scores.topk(min(top_k, scores.shape[1]), dim=1).indices
-    is_removed = torch.zeros_like(tokens.content_mask).scatter(1, top_indices, True) & tokens.content_mask
+    is_kept = ~select_top_tokens(scores, tokens.content_mask, top_k)
     token_counts = [max(count - top_k, SPECIAL_TOKEN_COUNT) for count in tokens.token_counts]
-    return Tokens(
-        tokens.embeddings, tokens.attention_mask & ~is_removed, tokens.content_mask & ~is_removed, token_counts
-    )
+    return Tokens(tokens.embeddings, tokens.attention_mask & is_kept, tokens.content_mask & is_kept, token_counts)
 
 
 def draw_random_scores(batch: Batch, tokens: Tokens) -> Tensor:

@@ -79,6 +79,22 @@ def test_eq11_alpha_scales_with_cosine_similarity():
     assert beta.tolist() == approx([1e-4, 2, 4, 4])
 
 
+@pytest.mark.parametrize(
+    "top_k, expected",
+    [
+        (0, [[0, 0, 0, 0, 0], [0, 0, 0, 0, 0]]),
+        (1, [[0, 0, 0, 1, 0], [0, 1, 0, 0, 0]]),
+        (2, [[0, 1, 0, 1, 0], [0, 1, 0, 0, 0]]),
+        (9, [[0, 1, 1, 1, 0], [0, 1, 0, 0, 0]]),
+    ],
+)
+def test_top_tokens_are_content_only(top_k, expected):
+    attention = make_tensor([0.3, 0.1, 0.0, 0.2, 0.4], [0.2, 0.0, 0.8, 0.0, 0.0])
+    content_mask = torch.tensor([[0, 1, 1, 1, 0], [0, 1, 0, 0, 0]])  # between [CLS] and [SEP]
+    is_removed = losses.select_top_tokens(attention, content_mask, top_k)
+    assert is_removed.dtype == torch.bool and is_removed.tolist() == expected
+
+
 def test_eq12_has_one_hinge_per_sample():
     student, corrupted = make_tensor([0, 0], [0, 0]), make_tensor([1, 0], [0, 3])
     teacher = make_tensor([2, 0], [0, 1])  # further than the corrupted feature in the first sample only
@@ -159,10 +175,20 @@ def test_gradcheck_passes_and_teacher_has_no_gradient(loss):
     assert value.shape == () and value > 0 and student.grad.any() and teacher.grad is None
 
 
+@pytest.mark.parametrize("masked_count", [0, 2])
+def test_gradient_reaches_temperatures(masked_count):
+    student, teacher = (
+        torch.nn.functional.pad(draw_normal(2, 6, seed=seed), (0, masked_count), value=-torch.inf) for seed in (0, 1)
+    )
+    tau, alpha, beta = (make_tensor(*values).requires_grad_() for values in ([2], [1, 3], [3, 0.5]))
+    assert torch.autograd.gradcheck(lambda tau: losses.lkd_loss(student, teacher, tau), tau)
+    assert torch.autograd.gradcheck(lambda *pair: losses.scdl_loss(student, teacher, *pair), (alpha, beta))
+
+
 @parametrize_losses
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
 def test_loss_is_finite_for_extreme_inputs(loss, dtype):
-    inputs = [50 * draw_normal(batch, answers) for batch in (1, 3) for answers in (1, 2, 3, 4, 9)]
+    inputs = [50 * draw_normal(batch, answers) for batch in (1, 3) for answers in (2, 3, 4, 9)]
     for x in [*inputs, make_tensor([120, 0, 0, 0, 0]), torch.zeros(2, 5)]:
         for tau in (0.0, 0.01, 4.0):
             student = x.to(dtype, copy=True).requires_grad_()
@@ -189,6 +215,20 @@ def test_loss_rejects_other_shapes(loss, student_shape, teacher_shape):
     with pytest.raises(ValueError) as error:
         loss(student, teacher, student, 2.0)
     assert f"{student_shape} and {teacher_shape}" in str(error.value)
+
+
+@pytest.mark.parametrize("loss, temperatures", [("lkd_loss", [1]), ("slkd_loss", [1]), ("scdl_loss", [1, 3])])
+def test_single_logit_is_rejected_and_remedy_gives_binary_kl(loss, temperatures):
+    student, teacher = make_tensor([0]), make_tensor([log(3)])  # their sigmoids are 1/2 and 3/4
+    with pytest.raises(ValueError, match=r"\(B, 1\).* pass F.pad\(z, \(1, 0\)\)"):
+        getattr(losses, loss)(student, teacher, *temperatures)
+    padded_logits = (torch.nn.functional.pad(z, (1, 0)) for z in (student, teacher))
+    assert getattr(losses, loss)(*padded_logits, *temperatures) == approx(3 / 4 * log(3 / 2) + 1 / 4 * log(1 / 2))
+
+
+def test_top_tokens_reject_attention_of_all_heads():
+    with pytest.raises(ValueError, match=r"\(2, 3, 5\) and \(2, 5\)"):
+        losses.select_top_tokens(draw_normal(2, 3, 5), torch.ones(2, 5), 1)
 
 
 def test_eq10_rejects_different_answer_counts():
@@ -228,13 +268,15 @@ def test_masked_answers_are_ignored(dtype, uses_infinity, kept_count):
         draw_normal(3, kept_count).to(dtype).requires_grad_(),
         draw_normal(3, kept_count, seed=1).to(dtype),
     )
+    result_dtype = torch.promote_types(dtype, torch.float32)
     masked_student, masked_teacher = (torch.nn.functional.pad(z, (2, 1), value=mask_value) for z in (student, teacher))
     for loss, arguments in [
         (losses.lkd_loss, [0.5]),
         (losses.slkd_loss, [2]),
         (losses.scdl_loss, [torch.tensor([0, 1, 4]), torch.tensor([4, 3, 0])]),
     ]:
-        values = loss(masked_student, masked_teacher, *arguments), loss(student, teacher, *arguments)
+        expected = loss(student, teacher, *arguments) if kept_count > 1 else 0 * student.sum().to(result_dtype)
+        values = loss(masked_student, masked_teacher, *arguments), expected
         torch.testing.assert_close(*values)
         torch.testing.assert_close(*(torch.autograd.grad(value, student, retain_graph=True) for value in values))
 
@@ -247,6 +289,7 @@ def test_masked_answers_are_ignored(dtype, uses_infinity, kept_count):
         (losses.slkd_loss, [2, -1]),
         (losses.scdl_loss, [1, -0.5]),
         (losses.self_critical_temperatures, [-4]),
+        (losses.select_top_tokens, [-1]),
     ],
 )
 def test_negative_number_is_rejected(function, arguments):

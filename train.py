@@ -46,7 +46,7 @@ class Teacher:
     """
 
     def __init__(self, student: VQAModel, samples: Samples, tau_max: float) -> None:
-        self.model = copy.deepcopy(student).requires_grad_(False)
+        self.model = copy.deepcopy(student).requires_grad_(False).eval()  # eval() turns off any dropout
         self.samples = samples
         self.tau_max = tau_max
         self.f_hat = torch.empty(0)  # (N, M)
@@ -126,7 +126,7 @@ class Step(nn.Module):
             f_hat = teacher.f_hat[sample_indices]
             alpha = teacher.alpha[sample_indices]
             beta = teacher.beta[sample_indices]
-            logits = [self.compute_old_logits(k, f, f_hat) for k in self.old_head_indices]
+            logits = self.list_old_logits(f, f_hat)
             scdl = sum(losses.scdl_loss(z, z_hat, alpha, beta, args.top_c) for z, z_hat in logits)  # Eq. 10
             terms["scdl"] = args.lambda_l * scdl
 
@@ -148,7 +148,7 @@ class Step(nn.Module):
         """The plain distillation terms that the paper compares SCD with. SCD itself has none of them."""
         args = self.args
         terms: dict[str, Tensor] = {}
-        logits = [self.compute_old_logits(k, f, f_hat) for k in self.old_head_indices]
+        logits = self.list_old_logits(f, f_hat)
         if "lwf" in args.terms:  # Eq. 4
             terms["lwf"] = args.lambda_l * sum(losses.lkd_loss(z, z_hat, args.tau) for z, z_hat in logits)
         if "slkd" in args.terms:  # Eq. 9
@@ -165,6 +165,11 @@ class Step(nn.Module):
     def compute_old_logits(self, k: int, f: Tensor, f_hat: Tensor) -> tuple[Tensor, Tensor]:
         """Return the student's logits z and the teacher's ẑ on the old head `k`."""
         return self.student.heads[k](f), self.teacher.model.heads[k](f_hat)
+
+    def list_old_logits(self, f: Tensor, f_hat: Tensor) -> list[list[Tensor]]:
+        """Return z and ẑ on each distilled head. The losses need two answers, so a single one gets a masked second."""
+        pairs = [self.compute_old_logits(k, f, f_hat) for k in self.old_head_indices]
+        return [[F.pad(z, (0, 1), value=-torch.inf) if z.shape[1] == 1 else z for z in pair] for pair in pairs]
 
     # For added methods, which subclass Step and override what follows (docs/methods.md). ----------
     # In the paper's methods, `update` is the optimizer's step, and the rest does nothing.

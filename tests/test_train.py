@@ -110,6 +110,14 @@ def test_only_distilled_old_heads_are_trained(run_training, flags, expected):
     assert [not torch.equal(before[f"heads.{k}.0.weight"], after[f"heads.{k}.0.weight"]) for k in (0, 1)] == expected
 
 
+def test_domain_with_one_answer_is_distilled_at_no_cost(run_training, data_directory):
+    path = data_directory / "a/train.jsonl"
+    write_jsonl(path, [record | {"answer": "yes"} for record in read_jsonl(path)])
+    log = read_jsonl(run_training("--method", "scd+lwf+slkd", "--lr", 0.01) / "log.jsonl")
+    for term in ("scdl", "lwf", "slkd"):
+        assert [line[term] for line in log[6:12]] == [0] * 6 and log[-1][term] > 0
+
+
 def test_run_stores_documented_files(run_training):
     run_directory = run_training("--precision", "auto")
     expected_names = {"1-a.pt", "2-b.pt", "3-c.pt", "backbone", "log.jsonl", "results.json", "verified_images.json"}
