@@ -95,12 +95,11 @@ def compute_metrics(matrix: AccuracyMatrix) -> dict[str, float]:
     return metrics
 
 
-def format_matrix(results: Results) -> str:
-    """Format one run: a row of accuracies after each domain, each domain's forgetting, and the means."""
-    matrix = results["accuracy"]
+def format_accuracies(matrix: AccuracyMatrix, order: Sequence[str], method: str, seed: int) -> str:
+    """Format a row of accuracies after each domain, each domain's forgetting, and the means."""
     metrics = compute_metrics(matrix)
-    domains = results["order"][: len(matrix[-1])]
-    rows = [[f"{results['method']}, seed {results['seed']}", *domains]]
+    domains = order[: len(matrix[-1])]
+    rows = [[f"{method}, seed {seed}", *domains]]
     for t, accuracies in enumerate(matrix):
         learned = domains[t] if len(accuracies) == t + 1 else "all"
         rows.append([f"after {learned}", *(f"{accuracy:.2f}" for accuracy in accuracies)])
@@ -109,7 +108,12 @@ def format_matrix(results: Results) -> str:
         rows.append(["forgetting", *(f"{value:z.2f}" for value in forgetting(matrix))])
         summary += f", forgetting (Eq. 16) {metrics['forgetting']:z.2f}"
         summary += f", backward transfer {metrics['backward transfer']:z.2f}"
-    return f"{results.describe_matrix()}:\n\n{format_markdown_table(rows)}\n\n{summary}"
+    return f"{format_markdown_table(rows)}\n\n{summary}"
+
+
+def format_matrix(results: Results) -> str:
+    table = format_accuracies(results["accuracy"], results["order"], results["method"], results["seed"])
+    return f"{results.describe_matrix()}:\n\n{table}"
 
 
 def format_matrices(results: Results, splits: Sequence[str]) -> str:

@@ -4,7 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
-EXTRAS = ["demo", "minimal", "toy", "download", "baselines", "joint", "summary", "analyze", "export"]
+EXTRAS = ["demo", "minimal", "train_simple", "toy", "download", "baselines", "joint", "summary", "analyze", "export"]
 EXTRAS += ["explain", "router", "figures", "tensorboard_log", "domain_gap", "benchmark", "scale"]
 SCRIPTS = {"train": "train", "evaluate": "evaluate"} | {name: f"extras.{name}" for name in EXTRAS}
 

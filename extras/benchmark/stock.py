@@ -1,116 +1,81 @@
-"""SCD written directly from the paper on stock transformers: what the benchmark compares with.
+"""What the benchmark compares with: the SCD of train_simple.py, with a DataLoader and optionally in bf16."""
 
-It uses ViltProcessor and ViltModel unchanged, four passes a step, a DataLoader and default AdamW.
-"""
-
+import copy
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import transformers
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 import losses
-from data import Split
-from model import VQAModel
+from data import Split, assign_labels
+from extras import train_simple
+from support.config import Config
+from support.distributed import get_device
 
-StockBatch = dict[str, Tensor]
+StockBatch = tuple[Any, Tensor]  # the processor's output, and the labels
 
 
-class StockDataset(Dataset[StockBatch]):
+class StockDataset(Dataset[tuple[dict[str, Tensor], Tensor]]):
     """Each item is a whole batch."""
 
-    def __init__(self, split: Split, backbone_directory: Path, answers: list[str]) -> None:
+    def __init__(self, split: Split, processor: Any) -> None:
         self.split = split
-        self.answers = answers
-        self.processor: Any = transformers.ViltProcessor.from_pretrained(backbone_directory)
+        self.processor = processor
+        _, self.labels = assign_labels(split.votes)
 
-    def __len__(self) -> int:
-        return len(self.split.records)
+    def __getitem__(self, sample_indices: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        return dict(train_simple.load_batch(self.processor, self.split, sample_indices)), self.labels[sample_indices]
 
-    def __getitem__(self, sample_indices: Sequence[int]) -> StockBatch:
-        records = [self.split.records[index] for index in sample_indices]
-        images = [Image.open(self.split.path_by_image[record.image]).convert("RGB") for record in records]
-        questions = [record.question for record in records]
-        inputs = self.processor(images, questions, padding=True, truncation=True, max_length=40, return_tensors="pt")
-        labels = torch.tensor([self.answers.index(record.votes[0]) for record in records])
-        return {**inputs, "labels": labels}
-
-    def iterate_batches(
-        self, batch_indices: Sequence[Tensor], device: torch.device, worker_count: int
-    ) -> Iterator[StockBatch]:
+    def iterate_batches(self, batch_indices: Sequence[Tensor], worker_count: int) -> Iterator[StockBatch]:
+        device = get_device()
         loader = DataLoader(
             self,
             batch_size=None,
-            sampler=[indices.tolist() for indices in batch_indices],
+            sampler=batch_indices,
             num_workers=worker_count,
             pin_memory=device.type == "cuda",
             multiprocessing_context="fork" if worker_count and sys.platform == "linux" else None,  # the fastest start
         )
-        for batch in loader:
-            yield {key: tensor.to(device, non_blocking=True) for key, tensor in batch.items()}
+        for inputs, labels in loader:
+            batch = transformers.BatchEncoding(inputs).to(device, non_blocking=True)
+            yield batch, labels.to(device, non_blocking=True)
 
 
-class StockSCD:
-    """Uses only the transformers ViltModel and the two heads inside each VQAModel."""
+class StockTrainer:
+    """The passes of a second domain. `student` has the first domain's head, and gets one for `answers`."""
 
-    def __init__(self, student: VQAModel, teacher: VQAModel) -> None:
+    def __init__(self, student: train_simple.Model, answers: list[str], precision: str) -> None:
         self.student = student
-        self.teacher = teacher
-        self.autocast = torch.autocast(student.device.type, torch.bfloat16, enabled=student.use_bf16)
-        self.optimizer = torch.optim.AdamW(student.parameters(), lr=1e-4)
+        self.teacher = copy.deepcopy(student).requires_grad_(False).eval()
+        train_simple.seed_generator(Config.seed, 1, 0)
+        student.add_head(answers)
+        self.autocast = torch.autocast(get_device().type, torch.bfloat16, enabled=precision == "bf16")
+        self.optimizer = torch.optim.AdamW(student.parameters(), lr=Config.lr)
 
-    @torch.no_grad()
-    def run_teacher(self, batch: StockBatch) -> tuple[Tensor, Tensor, Tensor]:
-        """Return f̂, α and β."""
-        inputs = {key: tensor for key, tensor in batch.items() if key != "labels"}
-        blank_inputs = inputs | {"pixel_values": torch.zeros_like(inputs["pixel_values"])}
+    def compute_temperatures(self, batch: Any) -> tuple[Tensor, Tensor]:
         with self.autocast:
-            f_hat = self.teacher.vilt(**inputs).pooler_output
-            b_hat = self.teacher.vilt(**blank_inputs).pooler_output
-        return f_hat, *losses.self_critical_temperatures(f_hat, b_hat)
+            return losses.self_critical_temperatures(*train_simple.run_teacher(self.teacher, batch))
 
-    def compute_loss(self, batch: StockBatch) -> Tensor:
-        vilt = self.student.vilt
-        token_ids = batch["input_ids"]
-        text_mask = batch["attention_mask"]
-        B, L = token_ids.shape
-        f_hat, alpha, beta = self.run_teacher(batch)
+    def compute_loss(self, batch: Any, labels: Tensor) -> Tensor:
         with self.autocast:
-            # ViltModel shuffles the patches in every call, so both student passes must share one embedding.
-            image, image_mask, _ = vilt.embeddings.visual_embed(batch["pixel_values"], batch["pixel_mask"], -1)
-            output = vilt(token_ids, text_mask, image_embeds=image, pixel_mask=image_mask, output_attentions=True)
-            f = output.pooler_output
-
-            mask = torch.cat([text_mask, image_mask], dim=1)
-            is_special = mask == 0
-            is_special[:, [0, L]] = True
-            is_special[torch.arange(B), text_mask.sum(dim=1) - 1] = True
-            top_indices = output.attentions[-1][:, :, 0].mean(dim=1).masked_fill(is_special, -1).topk(10).indices
-            mask = mask.scatter(1, top_indices, 0)
-            f_dot = vilt(token_ids, mask[:, :L], image_embeds=image, pixel_mask=mask[:, L:]).pooler_output
-
-            ce = F.cross_entropy(self.student.heads[1](f), batch["labels"])
-            scdl = losses.scdl_loss(self.student.heads[0](f), self.teacher.heads[0](f_hat), alpha, beta)
-            return ce + scdl + 0.5 * (losses.scdf_loss(f, f_hat, f_dot) + losses.scdc_loss(f, f_hat, f_dot))
+            terms = train_simple.compute_terms(self.student, self.teacher, batch, labels, Config.top_k)
+        return torch.stack(list(terms.values())).sum()
 
     def train_batches(self, batches: Iterable[StockBatch]) -> None:
-        for batch in batches:
-            self.compute_loss(batch).backward()
+        for batch, labels in batches:
+            self.compute_loss(batch, labels).backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
 
     @torch.no_grad()
     def count_correct(self, batches: Iterable[StockBatch]) -> int:
         correct_count = 0
-        for batch in batches:
-            labels = batch.pop("labels")
+        for batch, labels in batches:
             with self.autocast:
-                logits = self.student.heads[1](self.student.vilt(**batch).pooler_output)
+                logits = self.student.heads[-1](self.student(batch, batch.pixel_values))
             correct_count += int((logits.argmax(dim=1) == labels).sum())
         return correct_count

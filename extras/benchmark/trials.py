@@ -21,7 +21,6 @@ from PIL import Image
 
 from extras import toy
 from extras.benchmark.workloads import ProjectWorkloads, StockWorkloads
-from model import VQAModel
 from support.distributed import get_cpu_count
 from support.errors import UserError
 
@@ -62,7 +61,7 @@ def write_inputs(options: argparse.Namespace) -> None:
 
 
 @torch.no_grad()
-def perturb_student(student: VQAModel) -> None:
+def perturb_student(student: torch.nn.Module) -> None:
     """Move the student away from the teacher, so that every term is nonzero."""
     torch.manual_seed(0)
     for parameter in student.parameters():

@@ -1,7 +1,6 @@
 """The workloads of extras.benchmark, for this project and for stock transformers. Each `time_*` returns seconds."""
 
 import argparse
-import copy
 import itertools
 import tempfile
 import time
@@ -15,17 +14,19 @@ import torch
 import evaluate
 import train
 from data import Samples, build_samples, read_splits
-from extras.benchmark.stock import StockBatch, StockDataset, StockSCD
+from extras import train_simple
+from extras.benchmark.stock import StockBatch, StockDataset, StockTrainer
+from extras.stock_vilt import load_stock_vilt
 from model import VQAModel, load_backbone
 from storage.run import Run
 from storage.startup import prepare_samples, read_run_splits
 from support.config import Config
-from support.distributed import shard_batches, shard_for_inference
+from support.distributed import get_device, shard_batches, shard_for_inference
 from support.flags import parse_config
 from support.loader import get_cache_bytes
 
 EPOCH_COUNT = 10
-OLD_ANSWER_COUNT = 1000
+OLD_ANSWERS = [str(index) for index in range(1000)]
 PRELOADED_BATCH_COUNT = 4
 
 
@@ -51,7 +52,7 @@ class TimedRun(Run):
 
 def add_old_head(student: VQAModel) -> VQAModel:
     torch.manual_seed(0)
-    student.add_head("old", [str(index) for index in range(OLD_ANSWER_COUNT)])
+    student.add_head("old", OLD_ANSWERS)
     return student
 
 
@@ -64,12 +65,12 @@ class Workloads:
         self.sample_count = options.steps * options.batch_size
         self.preloaded_bytes = 0  # not counted as peak memory
 
-    def load_student(self) -> VQAModel:
-        return add_old_head(load_backbone(self.options.backbone, self.precision))
-
 
 class ProjectWorkloads(Workloads):
     """Training goes through train.py's own functions, with a run directory."""
+
+    def load_student(self) -> VQAModel:
+        return add_old_head(load_backbone(self.options.backbone, self.precision))
 
     def build_config(self, run_directory: str, sample_count: int, epoch_count: int) -> Config:
         options = self.options
@@ -83,7 +84,7 @@ class ProjectWorkloads(Workloads):
         cache_bytes = get_cache_bytes(None) if split_name == "train" else 0
         return build_samples(split, student.processor, self.options.workers, cache_bytes)
 
-    def compute_first_loss(self, perturb: Callable[[VQAModel], None]) -> float:
+    def compute_first_loss(self, perturb: Callable[[torch.nn.Module], None]) -> float:
         student = self.load_student()
         samples = self.load_samples(student, "train")
         step = train.build_step(student, samples, parse_config([], train.Step), {})
@@ -136,31 +137,29 @@ class ProjectWorkloads(Workloads):
 
 
 class StockWorkloads(Workloads):
-    def build_stock(self) -> StockSCD:
-        student = self.load_student()
-        teacher = copy.deepcopy(student).requires_grad_(False)
-        train.seed_generator(Config.seed, 1, 0)  # the new head of train.build_step
-        student.add_head("photos", ["0", "1"])
-        self.device = student.device
-        return StockSCD(student, teacher)
+    def build_stock(self) -> StockTrainer:
+        vilt, self.processor = load_stock_vilt(self.options.backbone)
+        student = train_simple.Model(vilt).to(get_device())
+        torch.manual_seed(0)  # the head of add_old_head
+        student.add_head(OLD_ANSWERS)
+        return StockTrainer(student, ["0", "1"], self.precision)
 
     def iterate_batches(self, split_name: str, sample_count: int) -> Iterator[StockBatch]:
         split = read_splits(self.options.directory / "photos", split_name, sample_count)[split_name]
-        dataset = StockDataset(split, self.options.backbone, ["0", "1"])
-        batch_indices = shard_batches(torch.arange(len(dataset)), self.options.batch_size)
-        return dataset.iterate_batches(batch_indices, self.device, self.options.workers)
+        batch_indices = shard_batches(torch.arange(len(split.records)), self.options.batch_size)
+        return StockDataset(split, self.processor).iterate_batches(batch_indices, self.options.workers)
 
-    def compute_first_loss(self, perturb: Callable[[VQAModel], None]) -> float:
+    def compute_first_loss(self, perturb: Callable[[torch.nn.Module], None]) -> float:
         stock = self.build_stock()
         perturb(stock.student)
         with torch.no_grad():
-            return float(stock.compute_loss(next(self.iterate_batches("train", self.sample_count))))
+            return float(stock.compute_loss(*next(self.iterate_batches("train", self.sample_count))))
 
     def time_training(self) -> float:
         """One step, after a warm-up, on batches that are already on the device."""
         stock = self.build_stock()
         batches = list(itertools.islice(self.iterate_batches("train", self.sample_count), PRELOADED_BATCH_COUNT))
-        self.preloaded_bytes = sum(tensor.nbytes for batch in batches for tensor in batch.values())
+        self.preloaded_bytes = sum(tensor.nbytes for batch, _ in batches for tensor in batch.values())
         stock.train_batches(batches[:2])
         epoch_seconds = [
             measure_seconds(lambda: stock.train_batches(batches)) for _ in range(self.options.timed_epochs)
@@ -195,4 +194,4 @@ class StockWorkloads(Workloads):
     def time_teacher(self) -> float:
         stock = self.build_stock()
         batches = self.iterate_batches("train", self.sample_count)
-        return measure_seconds(lambda: [stock.run_teacher(batch) for batch in batches])
+        return measure_seconds(lambda: [stock.compute_temperatures(batch) for batch, _ in batches])
