@@ -15,6 +15,7 @@ Repeat a command to resume it, or lengthen its --order to add domains. The defau
 """
 
 import copy
+import gc
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ import evaluate
 import losses
 from data import Batch, Samples
 from model import VQAModel, corrupt_tokens, draw_random_scores
-from storage.method_checks import call_end_domain, check_answer_parameters, merge_terms
+from storage import method_checks
 from storage.run import Run
 from storage.startup import check_finished_run, prepare_samples, read_run_splits
 from support.command import run_command
@@ -118,17 +119,17 @@ class Step(nn.Module):
         tokens = self.student.embed_batch(batch)
         f, attention = self.student.encode(tokens)
         f = gather(f)
-        terms = {"ce": F.cross_entropy(self.student.heads[self.t](f), self.get_labels(batch))}  # Eq. 2
+        ce = F.cross_entropy(self.student.heads[self.t](f), self.get_labels(batch))  # Eq. 2
         if self.t == 0:
-            return terms
+            return {"ce": ce}
 
+        terms: dict[str, Any] = {}
         if "scdl" in args.terms:  # §4.1: the old head's logits, at each sample's own temperatures
             f_hat = teacher.f_hat[sample_indices]
             alpha = teacher.alpha[sample_indices]
             beta = teacher.beta[sample_indices]
             logits = self.list_old_logits(f, f_hat)
-            scdl = sum(losses.scdl_loss(z, z_hat, alpha, beta, args.top_c) for z, z_hat in logits)  # Eq. 10
-            terms["scdl"] = args.lambda_l * scdl
+            terms["scdl"] = sum(losses.scdl_loss(z, z_hat, alpha, beta, args.top_c) for z, z_hat in logits)  # Eq. 10
 
         if "scdf" in args.terms or "scdc" in args.terms:  # §4.2: the features, against those of a corrupted input
             f_hat = teacher.f_hat[sample_indices]
@@ -136,27 +137,28 @@ class Step(nn.Module):
             f_dot, _ = self.student.encode(corrupt_tokens(tokens, scores, args.top_k))
             f_dot = gather(f_dot)
             if "scdf" in args.terms:
-                terms["scdf"] = args.get_lambda_f("scdf") * losses.scdf_loss(f, f_hat, f_dot)  # Eq. 12
+                terms["scdf"] = losses.scdf_loss(f, f_hat, f_dot)  # Eq. 12
             if "scdc" in args.terms:
-                terms["scdc"] = args.get_lambda_f("scdc") * losses.scdc_loss(f, f_hat, f_dot)  # Eq. 13
+                terms["scdc"] = losses.scdc_loss(f, f_hat, f_dot)  # Eq. 13
 
         if {"lwf", "slkd", "fkd", "spd"} & set(args.terms):
             terms |= self.compute_baseline_terms(f, teacher.f_hat[sample_indices])
-        return merge_terms(terms, self.penalty(batch, f))
+        weighted_terms = {name: args.get_lambda(name) * term for name, term in terms.items()}  # λ_l or λ_f
+        return method_checks.merge_terms({"ce": ce} | weighted_terms, self.penalty(batch, f))
 
     def compute_baseline_terms(self, f: Tensor, f_hat: Tensor) -> dict[str, Tensor]:
         """The plain distillation terms that the paper compares SCD with. SCD itself has none of them."""
         args = self.args
-        terms: dict[str, Tensor] = {}
+        terms: dict[str, Any] = {}
         logits = self.list_old_logits(f, f_hat)
         if "lwf" in args.terms:  # Eq. 4
-            terms["lwf"] = args.lambda_l * sum(losses.lkd_loss(z, z_hat, args.tau) for z, z_hat in logits)
+            terms["lwf"] = sum(losses.lkd_loss(z, z_hat, args.tau) for z, z_hat in logits)
         if "slkd" in args.terms:  # Eq. 9
-            terms["slkd"] = args.lambda_l * sum(losses.slkd_loss(z, z_hat, args.tau, args.top_c) for z, z_hat in logits)
+            terms["slkd"] = sum(losses.slkd_loss(z, z_hat, args.tau, args.top_c) for z, z_hat in logits)
         if "fkd" in args.terms:  # Eq. 5
-            terms["fkd"] = args.get_lambda_f("fkd") * losses.fkd_loss(f, f_hat)
+            terms["fkd"] = losses.fkd_loss(f, f_hat)
         if "spd" in args.terms:  # Eq. 6
-            terms["spd"] = args.get_lambda_f("spd") * losses.ckd_loss(f, f_hat)
+            terms["spd"] = losses.ckd_loss(f, f_hat)
         return terms
 
     def get_labels(self, batch: Batch) -> Tensor:
@@ -178,6 +180,7 @@ class Step(nn.Module):
     weight = 1.0  # its default --weight
     terms: Sequence[str] = ()  # the terms of `forward` that it uses as well
     pairwise_terms: Sequence[str] = ()  # the keys of `penalty` that compare a batch's samples with each other
+    training_only: Sequence[str] = ()  # its attributes with parameters that the answers do not need
     config_class = Config  # a subclass of Config declares the method's own flags
     plain_first_domain = True  # its steps on the first domain are plain fine-tuning, so other methods can share them
 
@@ -221,13 +224,14 @@ def train_epochs(step: Step, run: Run) -> None:
     optimizer = build_optimizer(step)
     steps_per_epoch = len(step.samples) // args.batch_size
     step_index = run.restore_progress(step, optimizer, steps_per_epoch)  # 0, unless the run is resumed
+    method_checks.mark_penalty_terms(step)
     ddp_step = wrap_in_ddp(step)
 
     with compile_encoders(step, args.compile, args.epochs * steps_per_epoch - step_index):
         for epoch in range(step_index // steps_per_epoch + 1, args.epochs + 1):
             seed_generator(args.seed, step.t, epoch)
             batch_indices = shard_batches(torch.randperm(len(step.samples)), args.batch_size)
-            run.restore_generators()  # if it is resumed inside this epoch
+            run.restore_generators()  # a run that resumes inside this epoch continues from its saved random state
 
             for batch in step.samples.iterate_batches(batch_indices[step_index % steps_per_epoch :]):
                 lr = args.lr * get_lr_multiplier(step_index, steps_per_epoch, args.epochs)
@@ -237,7 +241,7 @@ def train_epochs(step: Step, run: Run) -> None:
                 loss = torch.stack(list(terms.values())).sum()  # Eq. 14: each term already has its λ
                 loss.backward()
                 if step_index == 0:
-                    check_answer_parameters(step, terms)  # only an added method can fail this
+                    method_checks.check_answer_parameters(step, terms)  # only an added method can fail this
                     for k in step.old_head_indices:
                         # The student equals the teacher, so this gradient is rounding noise, which Adam would scale up.
                         step.student.heads[k].zero_grad(set_to_none=False)
@@ -268,15 +272,17 @@ def run_teacher(step: Step) -> None:
         step.teacher.compute_temperatures()  # α and β
 
 
-def train_domain(student: VQAModel, samples: Samples, run: Run) -> None:
-    """Learn one more domain and save its checkpoint."""
+def train_domain(student: VQAModel, samples: Samples, run: Run) -> VQAModel:
+    """Learn one more domain and save its checkpoint. Returns the checkpoint's model, which a resumed run would load."""
     args = run.args
     step = build_step(student, samples, args, run.memory)
     run_teacher(step)
     train_epochs(step, run)
     seed_generator(args.seed, step.t, args.epochs + 1)
-    domain_end = call_end_domain(step)  # does nothing in the paper's methods
-    run.save_checkpoint(student, domain_end)
+    has_changed_weights = method_checks.call_end_domain(step)  # does nothing in the paper's methods
+    student = method_checks.rebuild_student(step)
+    run.save_checkpoint(student, has_changed_weights)
+    return student
 
 
 # The sequence (§3.1) ------------------------------------------------------------------------------
@@ -292,7 +298,8 @@ def train_sequence(run: Run) -> None:
     student = run.load_model()  # the pretrained backbone, or the run's last checkpoint
     train_samples, evaluation_samples = prepare_samples(run, student, splits)  # data.build_samples, for each split
     for domain in run.remaining_domains:
-        train_domain(student, train_samples.pop(domain), run)  # popped, so that the samples are freed
+        student = train_domain(student, train_samples.pop(domain), run)
+        gc.collect()  # frees the finished step, its teacher and its samples
         run.finish_domain(evaluate.compute_accuracies(student, evaluation_samples))
         print0(evaluate.format_matrices(run.results, run.args.evaluation_splits) + "\n")
 

@@ -15,10 +15,8 @@ from torch import Tensor
 import evaluate
 import train
 from data import Batch, Samples
-from extras.methods.frozen import UnweightedConfig
 from extras.methods.replay import compute_mixed_cross_entropy
 from model import VQAModel
-from storage.method_checks import DomainEnd
 from storage.run import Run
 from storage.startup import check_finished_run, prepare_samples, read_run_splits
 from support.command import run_command
@@ -51,7 +49,7 @@ class JointStep(train.Step):
     """Eq. 2 with each sample on its domain's head."""
 
     name = "joint"
-    config_class = UnweightedConfig
+    used_flags = ()
     plain_first_domain = False
 
     def __init__(self, student: VQAModel, splits: Sequence[Samples], args: Config) -> None:
@@ -82,7 +80,7 @@ def train_jointly(args: Config) -> None:
             train_samples, evaluation_samples = prepare_samples(run, student, splits)
             train.seed_generator(args.seed, 0, 0)
             train.train_epochs(JointStep(student, list(train_samples.values()), run.args), run)
-            run.save_checkpoint(student, DomainEnd())
+            run.save_checkpoint(student)
             run.finish_domain(evaluate.compute_accuracies(student, evaluation_samples))
         print0(evaluate.format_matrices(run.results, run.args.evaluation_splits))
 

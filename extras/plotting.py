@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from support.command import require_package
+from extras.optional_packages import require_package
 from support.errors import UserError
 
 with require_package("matplotlib"):

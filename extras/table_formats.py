@@ -5,6 +5,7 @@ import io
 import re
 from typing import NamedTuple
 
+from storage.tables import format_with_spread
 from support.markdown import escape_markdown, format_markdown_table
 
 LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"}
@@ -25,9 +26,7 @@ class Table(NamedTuple):
 
 
 def format_statistic(statistic: Statistic | None) -> str:
-    if statistic is None:
-        return ""
-    return f"{statistic.mean:z.1f}" if statistic.spread is None else f"{statistic.mean:z.1f} ± {statistic.spread:.1f}"
+    return format_with_spread(*statistic, decimal_count=1) if statistic else ""
 
 
 def list_cells(table: Table) -> list[list[str]]:

@@ -8,9 +8,10 @@ The x axis counts steps over all domains. Repeating the command replaces the eve
 from collections.abc import Sequence
 from pathlib import Path
 
+from extras.optional_packages import require_package
 from storage.log import STEP_FIELDS, read_log
 from storage.results import MATRIX_KEYS, read_results_file
-from support.command import build_parser, require_package, run_command
+from support.command import build_parser, run_command
 
 with require_package("tensorboard"):
     from torch.utils.tensorboard import SummaryWriter

@@ -15,9 +15,10 @@ from support.distributed import get_device, resolve_precision
 from support.errors import UserError
 from support.processor import Processor
 
-UNRESTORABLE_CAUSE = (
-    "the method left hooks or new modules on the model, which a checkpoint does not hold; "
-    "remove hooks in end_domain, and give a domain its own parameters as offsets (docs/methods.md)"
+UNRESTORABLE_MESSAGE = (
+    "cannot restore the model, since the method left a hook, a module or a replaced function on it, which no "
+    "checkpoint holds. Remove that in end_domain, and use offsets or self.memory for what must last (docs/methods.md). "
+    "If this stopped a run, repeat its command, which continues after the last epoch"
 )
 
 
@@ -37,13 +38,6 @@ def read_checkpoint(results: Results, domain_count: int) -> dict[str, Any]:
     checkpoint = read_run_file(get_checkpoint_path(results, domain_count), load_torch_file)
     for domain, answers in checkpoint["answers"].items():
         checkpoint["answers"][domain] = migrate_answers(answers, results.settings)
-    return checkpoint
-
-
-def read_restorable_checkpoint(results: Results, domain_count: int) -> dict[str, Any]:
-    checkpoint = read_checkpoint(results, domain_count)
-    if checkpoint.get("unrestorable"):
-        raise UserError(f"cannot restore the model of {results.directory}: {UNRESTORABLE_CAUSE}")
     return checkpoint
 
 
@@ -76,7 +70,9 @@ def build_model(processor: Processor, precision: str, checkpoint: dict[str, Any]
         try:
             model.load_state_dict(checkpoint["model"])
         except RuntimeError:  # other keys or shapes
-            raise UserError(f"cannot restore the run's model: {UNRESTORABLE_CAUSE}") from None
+            raise UserError(UNRESTORABLE_MESSAGE) from None
+        if checkpoint.get("unrestorable"):  # up to 0.4.0, such a run went on
+            raise UserError(UNRESTORABLE_MESSAGE)
         if "frozen" in checkpoint:
             for name, parameter in vilt.named_parameters():
                 parameter.requires_grad_(name not in checkpoint["frozen"])
@@ -85,5 +81,5 @@ def build_model(processor: Processor, precision: str, checkpoint: dict[str, Any]
 
 def load_model(results: Results, domain_count: int | None = None) -> VQAModel:
     """Return the model that gave the run's accuracies after `domain_count` domains (default: all finished)."""
-    checkpoint = read_restorable_checkpoint(results, domain_count or len(results.finished_domains))
+    checkpoint = read_checkpoint(results, domain_count or len(results.finished_domains))
     return build_model(load_processor(results.directory / "backbone"), results.settings["precision"], checkpoint)

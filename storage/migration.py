@@ -35,12 +35,13 @@ DEFAULTS_BY_METHOD: dict[str, dict[str, Any]] = {
 }
 
 
-def get_missing_defaults(method: str) -> dict[str, Any]:
+def migrate_defaults(defaults: dict[str, Any] | None, method: str) -> dict[str, Any]:
+    """Any flag may affect a user's method, but 0.4.0 stored only the defaults of those that its terms use."""
     if method in DEFAULTS_BY_METHOD:
-        return get_defaults(Config()) | DEFAULTS_BY_METHOD[method]
+        return defaults or get_defaults(Config()) | DEFAULTS_BY_METHOD[method]
     if set(expand_terms(method)) <= set(TERMS):
-        return get_defaults(Config(terms=expand_terms(method)))
-    return get_defaults(Config(terms=TERMS)) | {"weight": None}  # a user's method, which any flag may affect
+        return defaults or get_defaults(Config(terms=expand_terms(method)))
+    return get_defaults(Config(terms=TERMS)) | {"weight": None} | (defaults or {})
 
 
 def migrate_results(results: dict[str, Any], run_directory: Path) -> dict[str, Any]:
@@ -50,8 +51,7 @@ def migrate_results(results: dict[str, Any], run_directory: Path) -> dict[str, A
     settings = no_limits | MISSING_SETTINGS | MISSING_SETTINGS_BY_METHOD.get(method, {}) | results["settings"]
     if settings.get("replay_fraction", 0) > 1 and method == "replay":  # it stored every sample, as 1 does
         settings["replay_fraction"] = 1.0
-    if "defaults" not in results:
-        results["defaults"] = get_missing_defaults(method)
+    results["defaults"] = migrate_defaults(results.get("defaults"), method)
     checksums = results.get("checksums", {})
     if "processor" not in checksums and (run_directory / "backbone" / "tokenizer.json").exists():
         checksums["processor"] = compute_processor_checksum(run_directory / "backbone")

@@ -1,4 +1,4 @@
-"""Read a run's results.json, and the format that it shares with the run's other files. See docs/running.md."""
+"""Read a run's results.json, and the format that it shares with the run's other files. See docs/stored-files.md."""
 
 import json
 import os

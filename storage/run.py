@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from model import VQAModel, load_backbone
 from storage.checkpoints import (
-    UNRESTORABLE_CAUSE,
     build_model,
     get_checkpoint_path,
     get_memory_state,
@@ -22,12 +21,10 @@ from storage.checkpoints import (
     load_torch_file,
     move_memory,
     read_checkpoint,
-    read_restorable_checkpoint,
 )
 from storage.checksums import build_domain_entries, compute_processor_checksum, compute_weight_checksum, find_conflicts
 from storage.image_checks import ImageVerifier
 from storage.log import TrainingLog
-from storage.method_checks import DomainEnd
 from storage.migration import migrate_memory, migrate_resume_state
 from storage.results import (
     FORMAT_VERSION,
@@ -39,12 +36,7 @@ from storage.results import (
     read_run_file,
     write_run_file,
 )
-from storage.settings import (
-    check_settings,
-    find_changed_keys,
-    find_first_domain_change,
-    inherit_settings,
-)
+from storage.settings import check_settings, find_changed_keys, find_first_domain_change, inherit_settings
 from support.backbone import load_processor
 from support.config import Config
 from support.distributed import gather_objects, get_device, get_rank, print0, resolve_precision
@@ -69,7 +61,7 @@ class Run:
         self.is_joint = is_joint
         self.directory = args.out
         self.results = Results(args.out, {"format": FORMAT_VERSION, "order": [], "accuracy": [], "train_seconds": []})
-        self.is_resumed = False
+        self.is_resumed = (args.out / "results.json").exists()
         self.resume_state: dict[str, Any] = {}  # the progress in the unfinished domain, as in resume.pt
         self.memory: dict[str, Tensor] = {}  # what the method carries from one domain to the next
         self.has_normalized_labels = True  # false only for a head that 0.1.0 began
@@ -77,17 +69,13 @@ class Run:
         self.log = TrainingLog(args.out / "log.jsonl")
         self.image_verifier = ImageVerifier(args.out)
         self.signals = StopSignals()
-        self.exit_stack = ExitStack()
         self.is_locked = False
         self.train_seconds = 0.0  # the domain's training time up to `start_time`
         self.start_time = time.perf_counter()
 
     @property
     def learned_count(self) -> int:
-        """The number of domains that need no more work.
-
-        A first domain that another method trained has `stale_memory`. It still needs this method's `end_domain`.
-        """
+        """The number of domains that need no more work. A shared first domain still needs this method's end_domain."""
         return 0 if self.results.get("stale_memory") else len(self.results.finished_domains)
 
     @property
@@ -137,7 +125,6 @@ class Run:
 
     def read_directory(self) -> None:
         """Read results.json and resume.pt, under the lock unless the run is finished and so never written."""
-        self.is_resumed = (self.directory / "results.json").exists()
         if not self.is_resumed:
             self.check_directory_is_unused()
             return
@@ -169,7 +156,7 @@ class Run:
             self.results |= {key: settings.pop(key) for key in TOP_LEVEL_SETTINGS}
             self.results["settings"] = settings
             self.results["defaults"] = get_defaults(self.args)
-        if self.learned_count == 0:  # `save_checkpoint` also checks what `end_domain` does
+        if self.learned_count == 0:  # `save_checkpoint` resets this if `end_domain` changes the weights
             self.results["plain_first_domain"] = not find_first_domain_change(self.args.step_class)
         if drops_domains:
             self.log.byte_count = read_checkpoint(self.results, len(self.args.order))["log_bytes"]
@@ -180,10 +167,10 @@ class Run:
         """Return the model as it was before the first remaining domain. `restore_progress` loads any later work."""
         checkpoint = None
         if self.learned_count:
-            checkpoint = read_restorable_checkpoint(self.results, self.learned_count)
+            checkpoint = read_checkpoint(self.results, self.learned_count)
             self.restore_memory_and_log(checkpoint)
-        elif not self.started_domain_count or self.args.is_added_method:  # which may read the first domain's teacher
-            return self.load_initial_model()
+        elif not self.started_domain_count or self.args.is_added_method:
+            return self.load_initial_model()  # an added method may read the initial weights, through the teacher
         return build_model(load_processor(self.directory / "backbone"), self.args.precision, checkpoint)
 
     def load_initial_model(self) -> VQAModel:
@@ -228,18 +215,13 @@ class Run:
                 with convert_write_errors(self.directory / "backbone"):
                     model.processor.save(self.directory / "backbone")  # so that the run needs no other directory
                 self.results["checksums"]["processor"] = compute_processor_checksum(self.directory / "backbone")
-            self.write_file("results.json", self.results)
         self.start_time = time.perf_counter()
 
-    def save_checkpoint(self, model: VQAModel, domain_end: DomainEnd) -> None:
+    def save_checkpoint(self, model: VQAModel, end_domain_changed_weights: bool = False) -> None:
         self.train_seconds += time.perf_counter() - self.start_time
-        checkpoint = get_model_state(model)
-        if not domain_end.is_restorable:
-            print0(f"this checkpoint can be neither resumed nor loaded: {UNRESTORABLE_CAUSE}")
-            checkpoint["unrestorable"] = True
-        if self.learned_count == 0 and not (domain_end.keeps_weights and domain_end.is_restorable):
+        if self.learned_count == 0 and end_domain_changed_weights:
             self.results["plain_first_domain"] = False
-        self.write_state(get_checkpoint_path(self.results, len(model.heads)).name, checkpoint)
+        self.write_state(get_checkpoint_path(self.results, len(model.heads)).name, get_model_state(model))
         method_tensors = [*self.memory.values(), *model.offsets.parameters()]
         self.results["method_bytes"] = sum(tensor.nbytes for tensor in method_tensors)
 
@@ -256,7 +238,6 @@ class Run:
         self.write_file("results.json", self.results)
         if get_rank() == 0:
             (self.directory / "resume.pt").unlink(missing_ok=True)
-        self.is_resumed = False
         self.resume_state = {}
         self.has_normalized_labels = True
         self.train_seconds = 0.0
@@ -269,23 +250,31 @@ class Run:
         state = self.resume_state
         step_count = 0
         if state:
-            step.load_state_dict(state.pop("step"))
-            optimizer.load_state_dict(state.pop("optimizer"))
+            try:
+                step.load_state_dict(state.pop("step"))
+                optimizer.load_state_dict(state.pop("optimizer"))
+            except RuntimeError, ValueError:  # other keys, shapes or trainable parameters
+                raise UserError(
+                    f"{self.directory / 'resume.pt'} has other parameters than --method {self.args.method} creates: "
+                    "finish the domain with the method that began it, or delete that file to restart the domain"
+                ) from None
             self.restore_memory_and_log(state)
             self.train_seconds = state["seconds"]
             step_count = state["epoch"] * steps_per_epoch + state["batch_index"]
         elif self.results.get("stale_memory"):
             step_count = self.args.epochs * steps_per_epoch
+        self.write_file("results.json", self.results)  # only now is it certain that the saved work suits `args`
+        is_first_stage = self.log.progress is None
         self.log.begin_domain(step.samples.domain, self.args, steps_per_epoch, step_count)
         if step_count and not state:
-            self.adopt_first_domain(step, optimizer, step_count)
-        if self.is_resumed:
+            self.load_shared_domain(step, optimizer, step_count)
+        if self.is_resumed and is_first_stage:
             print0(f"resuming {self.log.describe_position(step_count)}")
         return step_count
 
-    def adopt_first_domain(self, step: Any, optimizer: torch.optim.Optimizer, step_count: int) -> None:
+    def load_shared_domain(self, step: Any, optimizer: torch.optim.Optimizer, step_count: int) -> None:
         """Load the weights that another method trained, and save them as this method's state after the last epoch."""
-        checkpoint = read_restorable_checkpoint(self.results, 1)
+        checkpoint = read_checkpoint(self.results, 1)
         step.student.load_state_dict(checkpoint["model"])
         self.log.byte_count = checkpoint["log_bytes"]
         self.train_seconds = self.results["train_seconds"][0]

@@ -17,11 +17,13 @@ METRIC_HEADINGS = {"accuracy": "Average", "forgetting": "Forgetting (Eq. 16)", "
 MetricFunction = Callable[[list[list[float]]], dict[str, float]]  # evaluate.compute_metrics
 
 
-def format_mean(values: Sequence[float], decimal_count: int = 2) -> str:
+def format_with_spread(value: float, spread: float | None, decimal_count: int) -> str:
+    return f"{value:z.{decimal_count}f}" + ("" if spread is None else f" ± {spread:.{decimal_count}f}")
+
+
+def format_mean(values: Sequence[float]) -> str:
     """Format mean ± sample standard deviation."""
-    if len(values) > 1:
-        return f"{mean(values):z.{decimal_count}f} ± {stdev(values):.{decimal_count}f}"
-    return f"{values[0]:z.{decimal_count}f}" if values else ""
+    return format_with_spread(mean(values), stdev(values) if len(values) > 1 else None, 2) if values else ""
 
 
 def format_comparison_table(

@@ -20,13 +20,14 @@ ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 class Packing(NamedTuple):
     mask: Tensor  # (B, T) true for real tokens
     token_indices: Tensor  # (R,) each row's index among the B·T positions
-    offsets: Tensor  # the first row of each sample, then the end of the last; int32
-    token_counts: list[int] | None  # the rows of each sample; None if padding rows follow, as under --compile
+    row_boundaries: Tensor  # the first row of each sample, then the end of the last; int32
+    token_counts: list[int]  # the rows of each sample; empty with padding rows, so that no compiled graph depends on it
+    has_padding_rows: bool = False  # as under --compile
 
     @property
     def cls_indices(self) -> Tensor:
         """The row of each sample's first token, [CLS]. (B,)"""
-        return self.offsets[: len(self.mask)].long()
+        return self.row_boundaries[: len(self.mask)].long()
 
 
 def find_true_indices(mask: Tensor, index_count: int) -> Tensor:
@@ -34,7 +35,7 @@ def find_true_indices(mask: Tensor, index_count: int) -> Tensor:
     return mask.flatten().logical_not().argsort(stable=True)[:index_count]
 
 
-def compute_offsets(token_counts: Tensor) -> Tensor:
+def compute_row_boundaries(token_counts: Tensor) -> Tensor:
     """Return the first row of each sample, then the end of the last. (B,) → (B + 1,) int32."""
     return F.pad(token_counts.cumsum(dim=0), (1, 0)).int()
 
@@ -43,10 +44,10 @@ def build_packing(mask: Tensor, token_counts: list[int], padding_row_count: int 
     """Pack the tokens of `mask`. Up to T padding rows may follow, as one more sequence that no sample attends to."""
     row_count = sum(token_counts) + padding_row_count
     token_indices = find_true_indices(mask, row_count)
-    offsets = compute_offsets(mask.sum(dim=1))
+    row_boundaries = compute_row_boundaries(mask.sum(dim=1))
     if padding_row_count:
-        return Packing(mask, token_indices, F.pad(offsets, (0, 1), value=row_count), None)
-    return Packing(mask, token_indices, offsets, token_counts)
+        return Packing(mask, token_indices, F.pad(row_boundaries, (0, 1), value=row_count), [], has_padding_rows=True)
+    return Packing(mask, token_indices, row_boundaries, token_counts)
 
 
 def pad_tokens(x: Tensor, packing: Packing) -> Tensor:
@@ -66,13 +67,13 @@ def compute_attention(query: Tensor, key: Tensor, value: Tensor, packing: Packin
     """Return softmax(q kᵀ / √D) v within each sample. All are (R, H, D). The three branches differ only in speed."""
     _, H, D = query.shape
     T = packing.mask.shape[1]
-    is_compiled = packing.token_counts is None
-    if is_compiled and supports_flash_attention(query):
+    if packing.has_padding_rows and supports_flash_attention(query):
         from torch.nn.attention.varlen import varlen_attn  # it imports the compiler, which takes seconds
 
-        return varlen_attn(query, key, value, packing.offsets, packing.offsets, T, T)  # type: ignore[return-value]
+        boundaries = packing.row_boundaries
+        return varlen_attn(query, key, value, boundaries, boundaries, T, T)  # type: ignore[return-value]
 
-    if query.is_cpu and packing.token_counts and T * H * D > PER_SAMPLE_ATTENTION_THRESHOLD:
+    if query.is_cpu and not packing.has_padding_rows and T * H * D > PER_SAMPLE_ATTENTION_THRESHOLD:
         inputs = (x.transpose(0, 1).split(packing.token_counts, dim=1) for x in (query * D**-0.5, key, value))
         outputs = [(q @ k.mT).softmax(dim=-1) @ v for q, k, v in zip(*inputs, strict=True)]  # each (H, tokens, D)
         return torch.cat([output.transpose(0, 1) for output in outputs])

@@ -16,38 +16,17 @@ def build_parser(description: str | None, **options: Any) -> argparse.ArgumentPa
     return argparse.ArgumentParser(description=description, formatter_class=formatter_class, **options)
 
 
-def configure_stdout() -> None:
-    """Escape the characters that stdout's encoding lacks."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-
-
 @contextmanager
-def exit_on_error() -> Iterator[None]:
-    """A user error inside the block prints `error: ...` without a traceback, and exits with 1."""
+def run_command() -> Iterator[None]:
+    """The context of a command's `main`. A user error prints `error: ...` without a traceback, and exits with 1."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # escapes the characters that its encoding lacks
     try:
         yield
     except (UserError, OSError, KeyboardInterrupt) as error:
         message, exit_code = describe_exit(error)
         print(message, file=sys.stderr)
         sys.exit(exit_code)
-
-
-@contextmanager
-def run_command() -> Iterator[None]:
-    """The context of a command's `main`."""
-    configure_stdout()
-    with exit_on_error():
-        yield
-
-
-@contextmanager
-def require_package(name: str) -> Iterator[None]:
-    """Exit with the install command if the block cannot import the optional package `name`."""
-    try:
-        yield
-    except ImportError:
-        sys.exit(f"error: this command needs {name}: pip install {name}")
 
 
 def get_extra_command(name: str) -> str:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from support.attention import Packing, build_packing
 from support.distributed import get_device, print0
 from support.errors import UserError, get_first_line
+from support.hooks import find_hook_ids
 
 SIZE_MULTIPLE = 128
 MIN_COMPILED_STEP_COUNT = 2000  # an estimate of the step count whose time saving equals the compilation time
@@ -66,17 +67,14 @@ def must_run_eagerly(vilt: nn.Module) -> bool:
 
     Such a weight is a new tensor in every step, and torch records another CUDA graph for each new weight address.
     """
-    has_hooks = any(
-        child._forward_hooks or child._forward_pre_hooks or child._backward_hooks for child in vilt.modules()
-    )
-    return has_hooks or not all(isinstance(weight, nn.Parameter) for weight in vilt.parameters())
+    has_offsets = not all(isinstance(weight, nn.Parameter) for weight in vilt.parameters())
+    return has_offsets or bool(find_hook_ids(vilt.modules()))
 
 
 def run_compiled(encoder: Encoder, model: Any, embeddings: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
     """Call the compiled `encoder` on padded inputs."""
     if must_run_eagerly(model.vilt) or not torch.is_grad_enabled():
         return encoder(model, embeddings, packing)
-    assert packing.token_counts is not None
     T = packing.mask.shape[1]
     embeddings = F.pad(embeddings, (0, 0, 0, count_padding(T)))
     mask = F.pad(packing.mask, (0, count_padding(T)))

@@ -89,6 +89,8 @@ class Config:
     def evaluation_splits(self) -> list[str]:
         return ["test", "validation"] if self.validation_size else ["test"]
 
-    def get_lambda_f(self, term: str) -> float:
-        """Return λ_f for a feature term: --lambda-f if it is given, and otherwise the term's default."""
+    def get_lambda(self, term: str) -> float:
+        """Return the weight of `term`: λ_l for a logit term, and otherwise --lambda-f or the term's default."""
+        if term in LOGIT_TERMS:
+            return self.lambda_l
         return FEATURE_TERMS[term] if self.lambda_f is None else self.lambda_f

@@ -168,19 +168,20 @@ def get_settings(config: Config) -> dict[str, Any]:
             settings[key] = (
                 list(value) if isinstance(value, tuple) else str(value) if isinstance(value, Path) else value
             )
-    feature_weights = {config.get_lambda_f(term) for term in config.terms if term in FEATURE_TERMS}
+    feature_weights = {config.get_lambda(term) for term in config.terms if term in FEATURE_TERMS}
     if len(feature_weights) == 1:  # store the value in effect, so that typing the default gives the same run
         settings["lambda_f"] = feature_weights.pop()
     return settings
 
 
 def find_unused_keys(config: Config) -> list[str]:
-    """Return the flags that have no effect on the method of `config`."""
-    flags = get_flags(type(config))
-    keys = [key for key, flag in flags.items() if "terms" in flag and not {*flag["terms"]} & {*config.terms}]
+    """Return the flags that have no effect. An added method may read any, unless its own class has `used_flags`."""
+    flags = {key: flag for key, flag in get_flags(type(config)).items() if flag["scope"] == "method"}
     if config.is_added_method:
-        return [key for key in keys if key != "tau_max"]  # Teacher.recall gives any method α and β
-    return [*keys, "weight"]
+        used_keys = vars(config.step_class).get("used_flags", flags)
+    else:
+        used_keys = [key for key, flag in flags.items() if {*flag.get("terms", ())} & {*config.terms}]
+    return [key for key in flags if key not in ("method", *used_keys)]
 
 
 def get_defaults(config: Config) -> dict[str, Any]:
@@ -216,8 +217,7 @@ def format_flag(key: str, value: Any) -> str:
 def describe_objective(config: Config) -> str:
     """Return the loss terms with their weights, and the given flags and the terms that have no effect."""
     unused_keys = find_unused_keys(config)
-    weights = {term: config.lambda_l if term in LOGIT_TERMS else config.get_lambda_f(term) for term in config.terms}
-    text = " + ".join(["objective: ce", *(f"{weight:g} * {term}" for term, weight in weights.items())])
+    text = " + ".join(["objective: ce", *(f"{config.get_lambda(term):g} * {term}" for term in config.terms)])
     if config.weight is not None and "weight" not in unused_keys:
         text += f", and {config.method} at --weight {config.weight:g}"
     if flag_names := [get_flag_name(key) for key in unused_keys if key in config.given_keys]:

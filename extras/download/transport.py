@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from support.command import require_package
+from extras.optional_packages import require_package
 from support.errors import UserError
 from support.filesystem import get_partial_path, open_atomically
 

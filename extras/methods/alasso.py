@@ -32,6 +32,7 @@ class ALASSO(Step):
 
     name = "alasso"
     weight = 10000.0
+    used_flags = ("weight",)  # no other flag of the objective affects it
     plain_first_domain = False  # w accumulates over the first domain's steps too
 
     def compute_displacement(self) -> Tensor:

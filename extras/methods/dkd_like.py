@@ -21,6 +21,7 @@ class DKDLike(Step):
 
     name = "dkd-like"
     weight = 1000.0
+    used_flags = ("weight",)  # no other flag of the objective affects it
     pairwise_terms = ("old", "new")
     plain_first_domain = True
 

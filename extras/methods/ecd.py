@@ -29,6 +29,7 @@ class ECD(Step):
 
     name = "ecd"
     weight = 1000.0
+    used_flags = ("weight",)  # no other flag of the objective affects it
     pairwise_terms = ("ecd",)
 
     def penalty(self, batch: Batch, features: Tensor) -> dict[str, Tensor]:

@@ -58,6 +58,7 @@ class EWC(Step):
 
     name = "ewc"
     weight = 1000.0
+    used_flags = ("weight", "fisher_samples")  # no other flag of the objective affects it
     config_class = EWCConfig
 
     def penalty(self, batch: Batch, features: Tensor) -> dict[str, Tensor]:

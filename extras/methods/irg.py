@@ -11,7 +11,7 @@ from torch import Tensor
 
 from data import Batch
 from model import VQAModel
-from support.attention import compute_offsets
+from support.attention import compute_row_boundaries
 from train import Step, gather
 
 
@@ -39,6 +39,7 @@ class IRG(Step):
 
     name = "irg"
     weight = 3.0
+    used_flags = ("weight",)  # no other flag of the objective affects it
     pairwise_terms = ("edge", "transformation")
     plain_first_domain = True
 
@@ -47,9 +48,9 @@ class IRG(Step):
         self.old_head_indices = list(range(self.t))[-1:]  # the previous head is distilled and trains, as in SCD
         self.student.heads[-2:].requires_grad_(True)
         self.activations: dict[torch.nn.Module, Tensor] = {}  # the latest input of each hooked layer norm
-        models = (self.student, self.teacher.model) if self.t else ()
-        layers = [layer for model in models for layer in self.get_hooked_layers(model)]
-        self.hooks = [layer.register_forward_pre_hook(self.record_input) for layer in layers]
+        for model in (self.student, self.teacher.model) if self.t else ():
+            for layer in self.get_hooked_layers(model):
+                layer.register_forward_pre_hook(self.record_input)
 
     def record_input(self, layer: torch.nn.Module, inputs: tuple[Tensor]) -> None:
         self.activations[layer] = inputs[0]
@@ -63,7 +64,7 @@ class IRG(Step):
         # `middle` holds all real tokens, and `last` only [CLS].
         middle, last = (self.activations.pop(layer) for layer in self.get_hooked_layers(model))
         token_counts = torch.tensor(batch.token_counts).to(model.device, non_blocking=True)
-        cls_indices = compute_offsets(token_counts)[:-1]
+        cls_indices = compute_row_boundaries(token_counts)[:-1]
         return compute_irg_transformation(gather(middle.index_select(0, cls_indices)), gather(last))
 
     def penalty(self, batch: Batch, features: Tensor) -> dict[str, Tensor]:
@@ -76,7 +77,3 @@ class IRG(Step):
             "edge": weight * 5 * F.mse_loss(compute_irg_edges(features), compute_irg_edges(f_hat)),
             "transformation": weight * 5 * F.mse_loss(transformation, teacher_transformation),
         }
-
-    def end_domain(self) -> None:
-        for hook in self.hooks:
-            hook.remove()

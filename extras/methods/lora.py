@@ -22,6 +22,7 @@ class LoRAConfig(Config):
 class LoRA(Step):
     name = "lora"
     weight = 32.0
+    used_flags = ("weight", "rank")  # no other flag of the objective affects it
     config_class = LoRAConfig
     plain_first_domain = True
 

@@ -34,6 +34,7 @@ class MBPLike(Step):
 
     name = "mbp-like"
     weight = 100.0
+    used_flags = ("weight",)  # no other flag of the objective affects it
     pairwise_terms = ("neighbours",)
     plain_first_domain = True
 

@@ -37,6 +37,7 @@ class ReplayConfig(Config):
 
 class Replay(Step):
     name = "replay"
+    used_flags = ("weight", "replay_fraction")  # no other flag of the objective affects it
     config_class = ReplayConfig
     plain_first_domain = True
 

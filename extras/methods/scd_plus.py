@@ -60,12 +60,12 @@ def compute_projector(gram_matrix: Tensor, weight: float) -> Tensor:
 @dataclass(frozen=True)
 class SCDPlusConfig(Config):
     update_scale: float = declare_flag(10.0, "s, the factor on projected updates", positive=True)
-    old_heads: str = declare_flag("last", "unused: all old heads are distilled on", choices=["last", "all"], terms=[])
 
 
 class SCDPlus(Step):
     name = "scd-plus"
     weight = 30.0
+    used_flags = ("weight", "update_scale", "lambda_l", "top_c", "tau_max")  # no other flag of the objective
     terms = ("scdl",)
     config_class = SCDPlusConfig
     plain_first_domain = True

@@ -107,7 +107,7 @@ def test_defaults_are_those_of_train_py():
     config = parse_flags([])
     assert values.pop("out") == config.out.with_name(f"simple-{config.out.name}")
     assert values == {key: getattr(config, key) for key in values} and len(values) == 11
-    assert train_simple.WEIGHT_DECAY == config.weight_decay  # too small for a short run to show
+    assert config.weight_decay == train_simple.WEIGHT_DECAY  # too small for a short run to show
 
 
 def test_script_is_short_and_independent_of_train_py():
