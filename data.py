@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from support.answers import Votes, find_majority_answers, normalize_votes
@@ -229,14 +228,17 @@ def iterate_question_batches(
     images, questions = list(images), list(questions)
     if len(images) != len(questions):
         raise UserError(f"got {len(images)} images for {len(questions)} questions: pass one image for each question")
-    for index, (image, question) in enumerate(zip(images, questions, strict=True)):
+    for index, question in enumerate(questions):
         check_question(f"questions[{index}]", question)
-        if isinstance(image, Image.Image):
-            image.load()  # here, because Pillow cannot decode one image from two threads
     token_ids, text_lengths = processor.tokenize_questions(questions)
 
     def load_batch(indices: Tensor) -> Batch:
-        patches = [processor.load_patches(images[index]) for index in indices.tolist()]
+        patches = []
+        for index in indices.tolist():
+            try:
+                patches.append(processor.load_patches(images[index]))
+            except UserError as error:
+                raise UserError(f"images[{index}]: {error}") from None
         return collate_batch(indices, token_ids[indices], text_lengths[indices], patches)
 
     batch_indices = torch.arange(len(questions)).split(INFERENCE_BATCH_SIZES[get_device().type]) if questions else ()

@@ -19,6 +19,7 @@ __lazy_modules__ = [  # stored results are printed without torch, and training n
 
 import argparse
 from collections.abc import Sequence
+from operator import itemgetter
 from pathlib import Path
 from statistics import mean
 
@@ -154,9 +155,11 @@ def answer_questions(
     for batch in iterate_question_batches(model.processor, images, questions):
         with torch.no_grad():
             logits = model.compute_logits(batch.to(model.device), domain)
-        probabilities, ranking = logits.softmax(dim=1).sort(dim=1, descending=True, stable=True)
-        for row, output_indices in zip(probabilities.tolist(), ranking.tolist(), strict=True):
-            distributions.append({answers[index]: value for index, value in zip(output_indices, row, strict=True)})
+        for probabilities in logits.softmax(dim=1).tolist():
+            distribution = dict.fromkeys(answers, 0.0)
+            for answer, probability in zip(answers, probabilities, strict=True):
+                distribution[answer] += probability  # a head from 0.1.0 may have several outputs for one answer
+            distributions.append(dict(sorted(distribution.items(), key=itemgetter(1), reverse=True)))
     return distributions
 
 

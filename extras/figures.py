@@ -143,7 +143,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("kind", choices=PLOT_FUNCTIONS)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     parser.add_argument("--reference", nargs="+", type=Path, default=[], metavar="RUN", help="single-domain runs")
-    parser.add_argument("--out", type=Path, help="a .png, .pdf or .svg file (default: <kind>.png)")
+    parser.add_argument("--out", type=Path, help="a .png, .pdf or .svg file, or a directory (default: <kind>.png)")
     parser.add_argument("--domain", help="whose samples to show (default: the last)")
     parser.add_argument("--count", type=int, help="samples from a domain (default: 4, or 2,000 for attention)")
     parser.add_argument("--data", type=Path, help="if the datasets have moved")
@@ -153,7 +153,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError(f"{args.kind} takes one RUN")
         if args.count is not None and args.count < 1:
             raise UserError("--count must be at least 1")
-        write_figure(lambda: PLOT_FUNCTIONS[args.kind](args), args.out or Path(f"{args.kind}.png"))
+        write_figure(lambda: PLOT_FUNCTIONS[args.kind](args), args.out, f"{args.kind}.png")
 
 
 if __name__ == "__main__":

@@ -27,8 +27,13 @@ def get_line_style(axes: Axes) -> dict[str, Any]:
     return {"marker": MARKERS[index % len(MARKERS)], "linestyle": LINE_STYLES[index % len(LINE_STYLES)]}
 
 
-def write_figure(draw_figure: Callable[[], Figure], output_path: Path) -> None:
-    """Draw a figure, in which a $ in a question or a name is literal, and save it."""
+def write_figure(draw_figure: Callable[[], Figure], output_path: Path | None, default_name: str) -> None:
+    """Draw a figure, in which a $ in a question or a name is literal, and save it as --out or inside it."""
+    output_path = output_path or Path()
+    if output_path.is_dir():
+        output_path /= default_name
+    elif not output_path.suffix.strip("."):
+        output_path = output_path.with_suffix(".png")
     with matplotlib.rc_context({"text.parse_math": False}):
         figure = draw_figure()
         try:

@@ -1,6 +1,7 @@
 """Read and check everything that a run needs before its first step, so that no bad file stops it hours later."""
 
 import os
+from collections import Counter
 
 from data import Samples, Split, build_samples
 from model import VQAModel
@@ -18,6 +19,7 @@ from support.flags import describe_objective, format_flag
 from support.loader import get_cache_bytes
 
 TRAIN_CACHE_FRACTION = 0.8  # for the one training split in use; the evaluation splits share the rest
+LISTED_ANSWER_COUNT = 5  # enough to reveal answers that are the letters or indices of options
 
 
 def describe_samples(model: VQAModel, samples: Samples, train_samples: Samples | None, verifier: ImageVerifier) -> str:
@@ -28,7 +30,9 @@ def describe_samples(model: VQAModel, samples: Samples, train_samples: Samples |
     unknown_share = int((samples.token_ids == model.processor.tokenizer.unk_token_id).sum()) / max(word_token_count, 1)
     parts = [f"{truncated_count} truncated to {max_token_count} tokens", f"{unknown_share:.1%} of tokens are [UNK]"]
     if samples is train_samples:
-        return ", ".join(parts)
+        top_labels = Counter(samples.labels.tolist()).most_common(LISTED_ANSWER_COUNT)
+        shares = [f"{samples.answers[label][:30]!r} {count / len(samples):.0%}" for label, count in top_labels]
+        return f"{', '.join(parts)}; most frequent answers: {', '.join(shares)}"
 
     head_answers = set(train_samples.answers if train_samples else model.answers_by_domain[samples.domain])
     parts.append(f"{sum(map(head_answers.isdisjoint, samples.votes))} with answers absent from training")

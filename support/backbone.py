@@ -17,6 +17,7 @@ from support.processor import Processor
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 MERGE_REMEDY = "merge any adapter into the weights and save them again"
+PROCESSOR_REMEDY = "add the original model's, with ViltProcessor.from_pretrained(ORIGINAL).save_pretrained(DIRECTORY)"
 
 
 def configure_transformers() -> None:
@@ -59,8 +60,11 @@ def load_processor(name_or_path: str | Path) -> Processor:
             raise ValueError(f"it is a {config.model_type} model, not ViLT")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name_or_path)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers builds an empty one without files
-            raise ValueError("it has no tokenizer files")
-        return Processor(config, tokenizer, transformers.ViltImageProcessorPil.from_pretrained(name_or_path))
+            raise ValueError(f"it has no tokenizer files: {PROCESSOR_REMEDY}")
+        try:
+            return Processor(config, tokenizer, transformers.ViltImageProcessorPil.from_pretrained(name_or_path))
+        except OSError:
+            raise ValueError(f"it has no valid preprocessor_config.json: {PROCESSOR_REMEDY}") from None
 
 
 def check_no_adapter_files(name_or_path: str | Path) -> None:

@@ -13,7 +13,15 @@ from typing import NamedTuple
 
 from support.errors import MissingDataError, UserError
 from support.file_formats import iterate_entries
-from support.records import Record, check_answer, get_field, parse_question, parse_record, parse_votes
+from support.records import (
+    Record,
+    check_multiple_choice,
+    check_single_answer,
+    get_field,
+    parse_question,
+    parse_record,
+    parse_votes,
+)
 
 GQA_PROGRAM_FIELDS = ("semantic", "semanticStr", "annotations", "entailed", "equivalent", "groups")  # gigabytes
 
@@ -117,7 +125,9 @@ def read_own_domain(directory: Path, split: str, checks_answers: bool) -> Annota
     for location, entry in iterate_entries(path):
         records.append(parse_record(location, entry, image_field))
         if checks_answers:
-            check_answer(location, records[-1])
+            check_single_answer(location, entry)
+    if checks_answers:
+        check_multiple_choice(path, records)
     return Annotations(path, records, [split if path in metadata_paths else ""])
 
 

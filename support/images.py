@@ -1,28 +1,45 @@
 """Image files → pixels."""
 
+import io
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps, PngImagePlugin
+from PIL import Image, ImageOps, PngImagePlugin
 
 from support.errors import UserError
 
 ImageSource = str | Path | Image.Image
+COPY_LOCK = threading.Lock()  # a Pillow image has one file position
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # by default, 1 MB of metadata makes a PNG unreadable
 
 
+def copy_image(image: Any) -> Image.Image:
+    """An image that is not decoded yet is opened again, so that it keeps no pixels and is read as its file would be."""
+    with COPY_LOCK:
+        if image._im is not None:
+            return image.copy()
+        if image.fp is None:
+            raise ValueError("its file is closed: pass its path, or call load() before closing it")
+        image.fp.seek(0)
+        reopened_image = Image.open(io.BytesIO(image.fp.read()))
+    reopened_image.seek(image.tell())  # the frame
+    return reopened_image
+
+
 @contextmanager
-def open_image_file(path: str | Path) -> Iterator[ImageFile.ImageFile]:
-    """Open an image. Any failure to decode it inside the block is a UserError."""
+def open_image_file(source: ImageSource) -> Iterator[Image.Image]:
+    """Open a file, or a copy of a Pillow image. Any failure to decode it inside the block is a UserError."""
     try:
-        with Image.open(path) as image:
+        with copy_image(source) if isinstance(source, Image.Image) else Image.open(source) as image:
             if Image.MAX_IMAGE_PIXELS and image.width * image.height > Image.MAX_IMAGE_PIXELS:
                 raise ValueError(f"{image.width}x{image.height} exceeds limit of {Image.MAX_IMAGE_PIXELS} pixels")
             yield image
     except Exception as error:  # decoders raise many types
-        raise UserError(f"cannot read image {path}: {error}") from None
+        raise UserError(f"cannot read image {source}: {error}") from None
 
 
 def stretch_to_8_bits(image: Image.Image) -> Image.Image:
@@ -53,8 +70,5 @@ def convert_to_rgb(file: Image.Image) -> Image.Image:
 
 
 def open_image(source: ImageSource) -> Image.Image:
-    """Read a file, or convert a copy of a Pillow image."""
-    if isinstance(source, Image.Image):
-        return convert_to_rgb(source.copy())
     with open_image_file(source) as file:
         return convert_to_rgb(file)

@@ -1,12 +1,15 @@
 """Offsets to a module's weights that apply only inside a block. They give a domain parameters of its own."""
 
 import functools
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+WEIGHTS_LOCK = threading.RLock()  # while one thread has offsets applied, no other may use the weights
 
 
 class Offset(nn.ParameterList):
@@ -39,15 +42,11 @@ class Offsets(nn.ModuleDict):
     @contextmanager
     def apply_to(self, module: nn.Module) -> Iterator[None]:
         """Inside the block, each named parameter of `module` is replaced by its sum with the offset."""
-        originals: list[tuple[dict[str, Any], str, Tensor]] = []
-        try:
+        with WEIGHTS_LOCK, ExitStack() as stack:
             for key, offset in self.items():
                 assert isinstance(offset, Offset)
                 *path, name = key.split("/")
                 parameters: dict[str, Any] = module.get_submodule(".".join(path))._parameters
-                originals.append((parameters, name, parameters[name]))
+                stack.callback(parameters.__setitem__, name, parameters[name])  # restores the original
                 parameters[name] = parameters[name] + offset.compute_value()
             yield
-        finally:
-            for parameters, name, original in originals:
-                parameters[name] = original

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from support.answers import Votes, convert_to_text, find_majority_answers, normalize_votes
@@ -11,8 +12,10 @@ from support.errors import UserError
 
 MAX_QUESTION_LENGTH = 10_000  # characters; the tokenizer needs about 200 bytes of memory for each
 VOTE_TYPES = (str, int, float, type(None))
-OPTION_FIELD = re.compile(r"(.*[_ ])?(option|choice|candidate)s?([_ ]?\w)?")  # options, answer_choices, option_a
-OPTION_LABEL = re.compile(r"\(?([a-z]|\d+)[.)]?")  # b, (b), b. or an index
+OPTION_FIELD = re.compile(r"(?:.*[_ ])?(?:option|choice|candidate)s?([_ ]?\w)?|([a-e])", re.I)  # choices, option_a, A
+OPTION_SEPARATOR = re.compile(r"""[,;|\n]|['"] ['"]""")  # in a list that is written as text
+OPTION_MARKUP = re.compile(r"""^[\['" ]*(\(?[a-z][.):] ?|\(?\d+[.):] )?|[]'" ]+$""")  # quotes, or a prefix such as a.
+OPTION_LABEL = re.compile(r"\(?(?:[a-z]|(?P<index>\d\d?))[.)]?")  # b, (b), b. or an index
 STRING_LITERAL = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 
@@ -85,37 +88,58 @@ def parse_votes(location: str, entry: dict[str, Any]) -> Votes:
     return vote_lists[0]
 
 
-def list_options(location: str, entry: dict[str, Any], label: str) -> dict[str, list[str]]:
-    """Return the multiple-choice options in each field of `entry` that has any. A field named `label` is one."""
+def check_single_answer(location: str, entry: dict[str, Any]) -> None:
+    """Refuse an `answer` that may be several votes, or one answer with several parts."""
+    if len(set(normalize_votes(parse_field_votes(location, entry, "answer")))) > 1:
+        text = entry["answer"] if isinstance(entry["answer"], str) else json.dumps(entry["answer"], ensure_ascii=False)
+        raise UserError(
+            f"{location}: 'answer' is one answer, but it has several values. If they are votes, or each is correct, "
+            "rename the field to 'answers'. If together they are one answer, write "
+            f'"answers": {json.dumps([text], ensure_ascii=False)}'
+        )
+
+
+def find_options(entry: dict[str, Any]) -> dict[str, list[str]]:
+    """Return the texts of a record's options by field. A field holds several, or one if its name has a label."""
     options_by_field = {}
     for name, value in entry.items():
-        if OPTION_FIELD.fullmatch(name.lower()) or name.lower() == label:
-            if isinstance(value, str):
-                items = parse_list_text(location, value)
-                value = re.split("[,;|]", value) if items is None else items
-            items = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else [value]
-            options_by_field[name] = list(normalize_votes(tuple(map(convert_to_text, items))))
-    return {name: options for name, options in options_by_field.items() if options}
+        if match := OPTION_FIELD.fullmatch(name):
+            items = list(value.values()) if isinstance(value, dict) else value
+            items = OPTION_SEPARATOR.split(value) if isinstance(value, str) else items
+            texts = map(convert_to_text, items if isinstance(items, list) else [items])
+            options = list(normalize_votes(tuple(OPTION_MARKUP.sub("", text) for text in texts)))
+            if len(options) > 1 or (options and match.lastindex):
+                options_by_field[name] = options
+    return options_by_field
 
 
-def check_answer(location: str, record: Record) -> None:
-    """Refuse an answer that has two readings, or that only labels an option. Either would be learned wrongly."""
-    entry = record.fields
-    if len(set(normalize_votes(parse_field_votes(location, entry, "answer")))) > 1:
-        text = entry["answer"] if isinstance(entry["answer"], str) else json.dumps(entry["answer"])
+def is_option_label(answer: str, options_by_field: dict[str, list[str]]) -> bool:
+    """Return whether `answer` is a letter or an index, and no option's text. Fields named A to E have no index."""
+    label = OPTION_LABEL.fullmatch(answer)
+    if not label or any(answer in options for options in options_by_field.values()):
+        return False
+    indexed_count = sum(len(options) for name, options in options_by_field.items() if len(name) > 1)
+    return not label["index"] or max(int(label["index"]), 1) <= indexed_count
+
+
+def check_multiple_choice(path: Path, records: list[Record]) -> None:
+    """Refuse a file if most of its records that have several options answer with a letter or an index."""
+    question_count = 0
+    labels = []  # each with the fields of its options
+    for record in records:
+        options_by_field = find_options(record.fields)
+        if sum(map(len, options_by_field.values())) > 1:
+            question_count += 1
+            answer = normalize_votes(record.votes)[0]
+            if is_option_label(answer, options_by_field):
+                labels.append((answer, ", ".join(options_by_field)))
+    if len(labels) > question_count / 2:
+        answer, field_names = labels[0]
         raise UserError(
-            f"{location}: 'answer' is one answer, but {text:.60} has several values. If they are votes, or each is "
-            f"correct, rename the field to 'answers'. If together they are one answer, write \"answers\": "
-            f"[{json.dumps(text[:60])}]"
+            f"{path}: {len(labels)} of the {question_count} records with options answer with a letter or an index, "
+            f"such as '{answer}', and the model never sees the options: write the correct option's text as the "
+            f"answer or, if these are the answers themselves, remove the options from the file ({field_names})"
         )
-    answer = normalize_votes(record.votes)[0]
-    if label := OPTION_LABEL.fullmatch(answer):
-        options_by_field = list_options(location, entry, label[1])
-        if options_by_field and not any(answer in options for options in options_by_field.values()):
-            raise UserError(
-                f"{location}: the answer '{answer}' is a letter or an index for '{next(iter(options_by_field))}', "
-                "and the model never sees the options: write the correct option's text as the answer"
-            )
 
 
 def parse_question(location: str, entry: Any) -> str:

@@ -1,6 +1,6 @@
 """Show what SCD did in a trained run: a table of its domains, and a picture of one.
 
-python -m extras.explain RUN [--domain D] [--out FILE]
+python -m extras.explain RUN [--domain D] [--out PATH]
 
 Only the picture needs matplotlib. docs/walkthrough.md says how to read both.
 """
@@ -42,14 +42,14 @@ def write_picture(inspection: Inspection, terms: dict[str, list[float]], output_
     from extras.plotting import write_figure
 
     torch.manual_seed(0)  # for a run with --corrupt random
-    write_figure(lambda: draw_explanation(inspection, terms), output_path or Path("explain.png"))
+    write_figure(lambda: draw_explanation(inspection, terms), output_path, "explain.png")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = build_parser(__doc__)
     parser.add_argument("run", type=Path, metavar="RUN")
     parser.add_argument("--domain", help="explain only this domain (default: tabulate all, and draw the last)")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="a .png, .pdf or .svg file (default: explain.png)")
+    parser.add_argument("--out", type=Path, help="a .png, .pdf or .svg file, or a directory (default: explain.png)")
     parser.add_argument("--data", type=Path, help="if the datasets have moved")
     with run_command():
         args = parser.parse_args(argv)

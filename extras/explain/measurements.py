@@ -4,6 +4,8 @@ The student of a domain is the run's checkpoint after that domain, and its teach
 Sizes: N samples, A answers of the previous domain, C top answers, p pixels on a patch's side.
 """
 
+import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,13 +13,15 @@ import torch
 from torch import Tensor
 
 import losses
-from data import Samples, select_subset
+from data import Samples, permute_indices
 from model import VQAModel, corrupt_tokens, draw_random_scores
 from storage.checkpoints import load_model
 from storage.log import STEP_FIELDS
 from storage.results import Results, find_domain
 from storage.splits import open_stored_split
 from support.errors import UserError
+
+EXAMPLE_QUANTILES = (0.05, 0.3, 0.8, 0.98)  # of α: two samples with a low one, and two with a high one
 
 
 class Inspection(NamedTuple):
@@ -66,14 +70,25 @@ def find_later_domain(results: Results, name: str | None) -> str:
     return domain
 
 
+def skip_shown_images(samples: Samples, indices: Iterable[int], shown_images: set[bytes]) -> Iterator[int]:
+    """Yield those of `indices` whose image is new to `shown_images`, and add it. Copies of a file are one image."""
+    for index in indices:
+        content = Path(samples.image_paths[samples.image_indices[index]]).read_bytes()
+        if content not in shown_images:
+            shown_images.add(content)
+            yield index
+
+
 @torch.no_grad()
 def inspect_domain(results: Results, domain: str, data_directory: Path | None, limit: int | None = None) -> Inspection:
-    """Run the teacher of `domain` on its test questions, or on a fixed subset of `limit`."""
+    """Run the teacher of `domain` on its test questions, or on `limit` of them, each about another image."""
     t = results["order"].index(domain)
     old_domain = results["order"][t - 1]
     teacher = load_model(results, t)
     _, samples = open_stored_split(results, domain, "test", teacher.processor, data_directory)
-    samples = samples.select(select_subset(len(samples), limit))
+    if limit:
+        indices = skip_shown_images(samples, permute_indices(len(samples)), set())
+        samples = samples.select(sorted(itertools.islice(indices, limit)))
     f_hat, b_hat = torch.zeros(2, len(samples), teacher.vilt.config.hidden_size, device=teacher.device)
     with teacher.apply_offsets(t - 1):
         for batch in samples.iterate_shard("teacher"):
@@ -82,6 +97,18 @@ def inspect_domain(results: Results, domain: str, data_directory: Path | None, l
     alpha, beta = losses.self_critical_temperatures(f_hat, b_hat, results.settings["tau_max"])
     outputs = (teacher.heads[t - 1](f_hat), teacher.heads[t - 1](b_hat), alpha, beta)
     return Inspection(results, samples, old_domain, teacher.answers_by_domain[old_domain], *(x.cpu() for x in outputs))
+
+
+def select_examples(inspection: Inspection) -> list[int]:
+    """For each of EXAMPLE_QUANTILES, return the nearest sample whose image no earlier one has. They are sorted by α."""
+    ranking = inspection.alpha.argsort(stable=True)
+    shown_images: set[bytes] = set()
+    indices: list[int] = []
+    for quantile in EXAMPLE_QUANTILES:
+        distances = (torch.arange(len(ranking)) - round(quantile * (len(ranking) - 1))).abs()
+        nearest_indices = ranking[distances.argsort(stable=True)].tolist()
+        indices += itertools.islice(skip_shown_images(inspection.samples, nearest_indices, shown_images), 1)
+    return sorted(indices, key=ranking.tolist().index)
 
 
 def load_student(inspection: Inspection) -> VQAModel:

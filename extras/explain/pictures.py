@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from extras.explain.measurements import Example, Inspection, load_student, trace_example
+from extras.explain.measurements import Example, Inspection, load_student, select_examples, trace_example
 from extras.plotting import Axes, Figure, add_legend, get_line_style
 
-EXAMPLE_QUANTILES = (0.05, 0.3, 0.8, 0.98)  # of α: two samples with a low one, and two with a high one
 MAX_BAR_COUNT = 5  # in one chart
 REMOVED_WORD = "___"
 REMOVED_STYLE: dict[str, Any] = {"facecolor": (1, 1, 1, 0.55), "edgecolor": "black", "hatch": "xxx"}
@@ -128,9 +127,7 @@ def draw_loss_terms(axes: Axes, terms: dict[str, list[float]]) -> None:
 def draw_explanation(inspection: Inspection, terms: dict[str, list[float]]) -> Figure:
     """Samples with a low and a high α, beside the distribution of α and the loss `terms` of their domain."""
     student = load_student(inspection)
-    ranking = inspection.alpha.argsort(stable=True).tolist()
-    indices = dict.fromkeys(ranking[round(quantile * (len(ranking) - 1))] for quantile in EXAMPLE_QUANTILES)
-    examples = [trace_example(inspection, student, index) for index in indices]
+    examples = [trace_example(inspection, student, index) for index in select_examples(inspection)]
     has_corruption = bool({"scdf", "scdc"} & terms.keys())
 
     figure = Figure((16, 9), layout="constrained")
