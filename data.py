@@ -5,7 +5,7 @@ Sizes: N samples in a split, B in a batch, L text tokens, P patches in a batch, 
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -165,13 +165,6 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.token_ids)
-
-    def select(self, indices: list[int]) -> Self:
-        """Return the samples at `indices`. They share this object's answers and image cache."""
-        tensors = {
-            name: getattr(self, name)[indices] for name in ("image_indices", "token_ids", "text_lengths", "labels")
-        }
-        return replace(self, votes=[self.votes[index] for index in indices], **tensors)
 
     def load_batch(self, sample_indices: Tensor) -> Batch:
         paths = [self.image_paths[index] for index in self.image_indices[sample_indices].tolist()]

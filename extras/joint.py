@@ -7,7 +7,6 @@ It takes train.py's flags. An epoch is one pass over all domains' samples, shuff
 
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ import evaluate
 import train
 from data import Batch, Samples
 from extras.methods.replay import compute_mixed_cross_entropy
+from extras.sample_sets import concatenate_samples
 from model import VQAModel
 from storage.run import Run
 from storage.startup import check_finished_run, prepare_samples, read_run_splits
@@ -24,25 +24,6 @@ from support.config import Config
 from support.distributed import gather, init_distributed, print0
 from support.errors import UserError
 from support.flags import parse_config
-
-
-def concatenate_samples(splits: Sequence[Samples]) -> Samples:
-    """Return all `splits` as one. Each label indexes its own domain's answers."""
-    image_paths: list[str] = []
-    image_indices = []
-    for samples in splits:
-        image_indices.append(samples.image_indices + len(image_paths))
-        image_paths += samples.image_paths
-    return replace(
-        splits[0],
-        domain=JointStep.name,
-        image_paths=image_paths,
-        image_indices=torch.cat(image_indices),
-        token_ids=torch.cat([samples.token_ids for samples in splits]),
-        text_lengths=torch.cat([samples.text_lengths for samples in splits]),
-        votes=[votes for samples in splits for votes in samples.votes],
-        labels=torch.cat([samples.labels for samples in splits]),
-    )
 
 
 class JointStep(train.Step):
@@ -54,7 +35,7 @@ class JointStep(train.Step):
 
     def __init__(self, student: VQAModel, splits: Sequence[Samples], args: Config) -> None:
         """Begin as the step of a first domain, which has no old head, then add the other domains' heads."""
-        samples = concatenate_samples(splits)
+        samples = concatenate_samples(splits, self.name)
         teacher = train.Teacher(student, samples, args.tau_max)
         student.add_head(splits[0].domain, splits[0].answers)
         super().__init__(student, teacher, samples, args, {})

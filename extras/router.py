@@ -20,6 +20,7 @@ from torch import Tensor
 import evaluate
 from data import Samples, select_subset
 from extras.router_file import Summary, compute_data_checksum, read_summaries, write_router_file
+from extras.sample_sets import select_samples
 from model import VQAModel
 from storage.checkpoints import load_model
 from storage.results import Results, read_results
@@ -129,7 +130,8 @@ def evaluate_domain(model: VQAModel, samples: Samples, summaries: dict[str, Summ
     labeled_accuracy = evaluate.score_answers(answers, samples.votes)
     for other_domain in set(domains) - {samples.domain}:
         indices = [index for index, domain in enumerate(domains) if domain == other_domain]
-        other_answers = evaluate.predict_answers(model, replace(samples.select(indices), domain=other_domain))
+        other_samples = replace(select_samples(samples, indices), domain=other_domain)
+        other_answers = evaluate.predict_answers(model, other_samples)
         for index, answer in zip(indices, other_answers, strict=True):
             answers[index] = answer
     recognized_percentage = 100 * domains.count(samples.domain) / len(domains)

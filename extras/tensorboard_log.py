@@ -8,8 +8,9 @@ The x axis counts steps over all domains. Repeating the command replaces the eve
 from collections.abc import Sequence
 from pathlib import Path
 
+from extras.log_file import read_log
 from extras.optional_packages import require_package
-from storage.log import STEP_FIELDS, read_log
+from storage.log import STEP_FIELDS
 from storage.results import MATRIX_KEYS, read_results_file
 from support.command import build_parser, run_command
 

@@ -1,11 +1,7 @@
 """A run's .pt files, and the model that a checkpoint holds."""
 
-import zipfile
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from model import VQAModel
 from storage.migration import migrate_answers
@@ -22,20 +18,12 @@ UNRESTORABLE_MESSAGE = (
 )
 
 
-def load_torch_file(file: BinaryIO) -> Any:
-    """A .pt file is a zip archive, whose CRCs torch.load does not check."""
-    if corrupt_member := zipfile.ZipFile(file).testzip():
-        raise ValueError(f"wrong CRC-32 in {corrupt_member}")
-    file.seek(0)
-    return torch.load(file, map_location="cpu")
-
-
 def get_checkpoint_path(results: Results, domain_count: int) -> Path:
     return results.directory / f"{domain_count}-{results['order'][domain_count - 1]}.pt"
 
 
 def read_checkpoint(results: Results, domain_count: int) -> dict[str, Any]:
-    checkpoint = read_run_file(get_checkpoint_path(results, domain_count), load_torch_file)
+    checkpoint = read_run_file(get_checkpoint_path(results, domain_count))
     for domain, answers in checkpoint["answers"].items():
         checkpoint["answers"][domain] = migrate_answers(answers, results.settings)
     return checkpoint
@@ -47,20 +35,10 @@ def get_model_state(model: VQAModel) -> dict[str, Any]:
     return {"model": model.state_dict(), "answers": model.answers_by_domain, "frozen": frozen_names}
 
 
-def get_memory_state(memory: dict[str, Tensor], device: torch.device) -> dict[str, Any]:
-    """Return a method's `memory`, and the keys of the tensors that it keeps off the training `device`."""
-    host_keys = [key for key, tensor in memory.items() if tensor.device != device]
-    return {"memory": memory, "host_memory_keys": host_keys}
-
-
-def move_memory(memory: dict[str, Tensor], state: dict[str, Any], device: torch.device) -> dict[str, Tensor]:
-    """Move the loaded `memory` to `device`, except what the saved `state` kept on the host."""
-    host_keys = state.get("host_memory_keys", [])
-    return {key: tensor if key in host_keys else tensor.to(device) for key, tensor in memory.items()}
-
-
 def build_model(processor: Processor, precision: str, checkpoint: dict[str, Any] | None = None) -> VQAModel:
     """Return the model of `checkpoint` on this process's device, or without one, an uninitialized model."""
+    if checkpoint and checkpoint.get("unrestorable"):  # up to 0.4.0, such a run went on
+        raise UserError(UNRESTORABLE_MESSAGE)
     vilt = build_uninitialized_vilt(processor.config)
     model = VQAModel(vilt, processor, use_bf16=resolve_precision(precision) == "bf16")
     if checkpoint:
@@ -71,8 +49,6 @@ def build_model(processor: Processor, precision: str, checkpoint: dict[str, Any]
             model.load_state_dict(checkpoint["model"])
         except RuntimeError:  # other keys or shapes
             raise UserError(UNRESTORABLE_MESSAGE) from None
-        if checkpoint.get("unrestorable"):  # up to 0.4.0, such a run went on
-            raise UserError(UNRESTORABLE_MESSAGE)
         if "frozen" in checkpoint:
             for name, parameter in vilt.named_parameters():
                 parameter.requires_grad_(name not in checkpoint["frozen"])

@@ -3,14 +3,12 @@
 import json
 import math
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from support.config import Config
 from support.distributed import get_device, get_rank
-from support.errors import UserError
 from support.filesystem import convert_write_errors
 from support.progress import Progress
 
@@ -75,11 +73,3 @@ class TrainingLog:
     def close_display(self) -> None:
         if self.progress:
             self.progress.close()
-
-
-def read_log(path: Path) -> list[dict[str, Any]]:
-    complete_lines = path.read_bytes().split(b"\n")[:-1]  # training may be writing the last line
-    try:
-        return [json.loads(line) for line in complete_lines]
-    except ValueError as error:
-        raise UserError(f"{path} is corrupt: {error}") from None

@@ -12,7 +12,7 @@ from storage.checkpoints import UNRESTORABLE_MESSAGE, build_model, get_model_sta
 from storage.checksums import compute_weight_checksum
 from storage.log import STEP_FIELDS
 from support.errors import UserError
-from support.hooks import PARAMETER_HOOKS, find_hook_ids
+from support.hooks import find_hook_ids
 
 
 def merge_terms(terms: dict[str, Tensor], penalty_terms: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -70,21 +70,18 @@ def check_answer_parameters(step: Any, terms: dict[str, Tensor]) -> None:
         )
 
 
-def find_model_hooks(model: VQAModel) -> set[int]:
-    return find_hook_ids(model.modules()) | find_hook_ids(model.parameters(), PARAMETER_HOOKS)
-
-
 def call_end_domain(step: Any) -> bool:
     """Call `step.end_domain`, which must leave no new hook. Returns whether it changed the student's weights."""
-    hook_ids = find_model_hooks(step.student)
-    checksum = compute_weight_checksum(step.student.parameters())
+    student = step.student
+    hook_ids = find_hook_ids([*student.modules(), *student.parameters()])
+    checksum = compute_weight_checksum(student.parameters())
     step.end_domain()
-    if find_model_hooks(step.student) - hook_ids:
+    if find_hook_ids([*student.modules(), *student.parameters()]) - hook_ids:
         raise UserError(
             f"end_domain of --method {step.args.method} adds a hook, which no checkpoint holds: register it in "
             "__init__, from tensors in self.memory, and repeat the command, which continues after the last epoch"
         )
-    return compute_weight_checksum(step.student.parameters()) != checksum
+    return compute_weight_checksum(student.parameters()) != checksum
 
 
 @torch.no_grad()

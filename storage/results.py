@@ -1,10 +1,15 @@
 """Read a run's results.json, and the format that it shares with the run's other files. See docs/stored-files.md."""
 
+__lazy_modules__ = ["torch"]  # printing stored results needs none
+
 import json
 import os
-from collections.abc import Callable, Sequence
+import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Self
+
+import torch
 
 from storage.migration import migrate_results
 from support.errors import UserError, get_first_line
@@ -44,29 +49,37 @@ class Results(dict[str, Any]):
     def settings(self) -> dict[str, Any]:
         return {key: self[key] for key in TOP_LEVEL_SETTINGS} | self["settings"]
 
+    def set_settings(self, settings: dict[str, Any]) -> None:
+        self.update({key: settings.pop(key) for key in TOP_LEVEL_SETTINGS}, settings=settings)
 
-def dump_json(content: dict[str, Any], file: BinaryIO) -> None:
-    file.write(json.dumps(content, indent=1).encode())
 
-
-def write_run_file(path: Path, content: dict[str, Any], dump: Callable[[Any, BinaryIO], None] = dump_json) -> None:
-    """Replace the file at `path` completely or not at all."""
+def write_run_file(path: Path, content: dict[str, Any]) -> None:
+    """Replace the .pt or .json file at `path` completely or not at all."""
     with convert_write_errors(path), open_atomically(path) as file:
-        dump(content, file)
+        if path.suffix == ".pt":
+            torch.save(content, file)
+        else:
+            file.write(json.dumps(content, indent=1).encode())
         file.flush()
         os.fsync(file.fileno())
 
 
-def read_run_file(
-    path: Path, load: Callable[[BinaryIO], Any] = json.load, remedy: str = "restore it, or use a new --out"
-) -> dict[str, Any]:
+def load_torch_file(file: BinaryIO) -> Any:
+    """A .pt file is a zip archive, whose CRCs torch.load does not check."""
+    if corrupt_member := zipfile.ZipFile(file).testzip():
+        raise ValueError(f"wrong CRC-32 in {corrupt_member}")
+    file.seek(0)
+    return torch.load(file, map_location="cpu")
+
+
+def read_run_file(path: Path, remedy: str = "restore it, or use a new --out") -> dict[str, Any]:
     try:
         file = path.open("rb")
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     with file:
         try:
-            content = load(file)
+            content = load_torch_file(file) if path.suffix == ".pt" else json.load(file)
             version = content["format"]
         except Exception as error:  # the parsers raise many types
             raise UserError(f"{path} is corrupt ({get_first_line(error)}): {remedy}") from None

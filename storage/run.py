@@ -4,38 +4,21 @@ Only rank 0 writes. A domain is finished once results.json has its row.
 """
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from model import VQAModel, load_backbone
-from storage.checkpoints import (
-    build_model,
-    get_checkpoint_path,
-    get_memory_state,
-    get_model_state,
-    load_torch_file,
-    move_memory,
-    read_checkpoint,
-)
+from storage.checkpoints import build_model, get_checkpoint_path, get_model_state, read_checkpoint
 from storage.checksums import build_domain_entries, compute_processor_checksum, compute_weight_checksum, find_conflicts
 from storage.image_checks import ImageVerifier
 from storage.log import TrainingLog
 from storage.migration import migrate_memory, migrate_resume_state
-from storage.results import (
-    FORMAT_VERSION,
-    MATRIX_KEYS,
-    TOP_LEVEL_SETTINGS,
-    Results,
-    dump_json,
-    read_results_file,
-    read_run_file,
-    write_run_file,
-)
+from storage.results import FORMAT_VERSION, MATRIX_KEYS, Results, read_results_file, read_run_file, write_run_file
 from storage.settings import check_settings, find_changed_keys, find_first_domain_change, inherit_settings
 from support.backbone import load_processor
 from support.config import Config
@@ -133,7 +116,7 @@ class Run:
             self.acquire_lock()
             self.results = read_results_file(self.directory)  # the lock's last holder may have written since
         if (self.directory / "resume.pt").exists():
-            state = read_run_file(self.directory / "resume.pt", load_torch_file, "delete it to restart the domain")
+            state = read_run_file(self.directory / "resume.pt", "delete it to restart the domain")
             if state["stage"] > self.learned_count:
                 self.resume_state = migrate_resume_state(state)
 
@@ -152,9 +135,7 @@ class Run:
 
         drops_domains = not self.remaining_domains and self.results["order"] != list(self.args.order)
         if self.remaining_domains or drops_domains:
-            settings = get_settings(self.args)
-            self.results |= {key: settings.pop(key) for key in TOP_LEVEL_SETTINGS}
-            self.results["settings"] = settings
+            self.results.set_settings(get_settings(self.args))
             self.results["defaults"] = get_defaults(self.args)
         if self.learned_count == 0:  # `save_checkpoint` resets this if `end_domain` changes the weights
             self.results["plain_first_domain"] = not find_first_domain_change(self.args.step_class)
@@ -185,19 +166,20 @@ class Run:
         return VQAModel(model.vilt, load_processor(self.directory / "backbone"), model.use_bf16).to(model.device)
 
     def restore_memory_and_log(self, state: dict[str, Any]) -> None:
-        memory = migrate_memory(state.pop("memory"), self.results.settings)
-        self.memory.update(move_memory(memory, state, get_device()))
+        for key, tensor in migrate_memory(state.pop("memory"), self.results.settings).items():
+            self.memory[key] = tensor if key in state.get("host_memory_keys", []) else tensor.to(get_device())
         self.log.byte_count = state["log_bytes"]
 
     # Writing --------------------------------------------------------------------------------------
 
-    def write_file(self, name: str, content: dict[str, Any], dump: Callable[[Any, BinaryIO], None] = dump_json) -> None:
+    def write_file(self, name: str, content: dict[str, Any]) -> None:
         if get_rank() == 0:
-            write_run_file(self.directory / name, content, dump)
+            write_run_file(self.directory / name, content)
 
     def write_state(self, name: str, state: dict[str, Any]) -> None:
-        shared_fields = {"format": FORMAT_VERSION, "log_bytes": self.log.byte_count}
-        self.write_file(name, shared_fields | get_memory_state(self.memory, get_device()) | state, torch.save)
+        host_keys = [key for key, tensor in self.memory.items() if tensor.device != get_device()]
+        memory_fields = {"memory": self.memory, "host_memory_keys": host_keys}
+        self.write_file(name, {"format": FORMAT_VERSION, "log_bytes": self.log.byte_count} | memory_fields | state)
 
     def initialize_directory(self, model: VQAModel, checksums: SplitChecksums) -> None:
         """Make the first write, once every rank has read the directory and passed the checks."""

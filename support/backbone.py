@@ -78,8 +78,7 @@ def load_vilt(name_or_path: str | Path) -> tuple[Any, Processor]:
     """Return a pretrained ViltModel and its processor."""
     processor = load_processor(name_or_path)
     with convert_loading_errors("--backbone", name_or_path):
-        processor.check_model_settings()
-        processor.check_image_settings()
+        processor.check_settings()
         check_no_adapter_files(name_or_path)
         return load_pretrained(transformers.ViltModel, name_or_path).eval(), processor
 

@@ -7,7 +7,7 @@ is recorded for each distinct size, so sizes are rounded up to a multiple of SIZ
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -90,16 +90,11 @@ def run_compiled(encoder: Encoder, model: Any, embeddings: Tensor, packing: Pack
 @contextmanager
 def compile_encoders(step: nn.Module, setting: str, step_count: int) -> Iterator[None]:
     """Inside the block, if --compile says so, each model in `step` has a compiled `encoder_function`."""
-    if not should_compile(setting, step_count):
+    with ExitStack() as stack:
+        if should_compile(setting, step_count):
+            models: list[Any] = [module for module in step.modules() if hasattr(module, "encoder_function")]
+            for model in models:
+                stack.callback(setattr, model, "encoder_function", model.encoder_function)  # restores the eager one
+                model.encoder_function = functools.partial(run_compiled, model.encoder_function)
+            stack.enter_context(step.register_forward_pre_hook(lambda *_: torch.compiler.cudagraph_mark_step_begin()))
         yield
-        return
-    models: list[Any] = [module for module in step.modules() if hasattr(module, "encoder_function")]
-    encoders = [model.encoder_function for model in models]
-    for model, encoder in zip(models, encoders, strict=True):
-        model.encoder_function = functools.partial(run_compiled, encoder)
-    try:
-        with step.register_forward_pre_hook(lambda *_: torch.compiler.cudagraph_mark_step_begin()):
-            yield
-    finally:
-        for model, encoder in zip(models, encoders, strict=True):
-            model.encoder_function = encoder

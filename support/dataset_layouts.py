@@ -13,15 +13,7 @@ from typing import NamedTuple
 
 from support.errors import MissingDataError, UserError
 from support.file_formats import iterate_entries
-from support.records import (
-    Record,
-    check_multiple_choice,
-    check_single_answer,
-    get_field,
-    parse_question,
-    parse_record,
-    parse_votes,
-)
+from support.records import Record, check_answers, get_field, parse_question, parse_record, parse_votes
 
 GQA_PROGRAM_FIELDS = ("semantic", "semanticStr", "annotations", "entailed", "equivalent", "groups")  # gigabytes
 
@@ -121,14 +113,11 @@ def read_own_domain(directory: Path, split: str, checks_answers: bool) -> Annota
         records = read_vqa_files(path, answers_path, f"COCO_{coco_split}_{{:012}}.jpg")
         return Annotations(path, records, [coco_split], has_ten_annotators=True)
     image_field = "file_name" if path in metadata_paths else "image"
-    records = []
-    for location, entry in iterate_entries(path):
-        records.append(parse_record(location, entry, image_field))
-        if checks_answers:
-            check_single_answer(location, entry)
+    entries = iterate_entries(path)
+    record_by_location = {location: parse_record(location, entry, image_field) for location, entry in entries}
     if checks_answers:
-        check_multiple_choice(path, records)
-    return Annotations(path, records, [split if path in metadata_paths else ""])
+        check_answers(record_by_location)
+    return Annotations(path, list(record_by_location.values()), [split if path in metadata_paths else ""])
 
 
 READERS = {"clevr": read_clevr, "gqa": read_gqa, "vizwiz": read_vizwiz, "aqua": read_aqua, "vqaab": read_vqaab}

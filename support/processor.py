@@ -28,8 +28,8 @@ class Processor:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # it is never modified, so copies of a model share it
 
-    def check_model_settings(self) -> None:
-        """Raise ValueError for a setting of config.json that the model's forward pass cannot follow."""
+    def check_settings(self) -> None:
+        """Raise ValueError for a setting of the backbone that `load_patches` or the forward pass cannot follow."""
         for name in ("hidden_dropout_prob", "attention_probs_dropout_prob"):
             if value := getattr(self.config, name):
                 raise ValueError(f"{name} is {value} in config.json, and this model has no dropout: set it to 0")
@@ -39,9 +39,6 @@ class Processor:
                 f"its tokenizer has {token_count} tokens, but vocab_size is {self.config.vocab_size}: "
                 "call resize_token_embeddings and save the model again"
             )
-
-    def check_image_settings(self) -> None:
-        """Raise ValueError for a setting of preprocessor_config.json that `load_patches` and the model lack."""
         settings = self.image_processor.to_dict()
         is_supported = {name: settings.get(name) == value for name, value in FIXED_IMAGE_SETTINGS.items()}
         is_supported["size"] = bool(self.image_processor.size.get("shortest_edge"))

@@ -4,7 +4,6 @@ import ast
 import json
 import re
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from support.answers import Votes, convert_to_text, find_majority_answers, normalize_votes
@@ -122,23 +121,22 @@ def is_option_label(answer: str, options_by_field: dict[str, list[str]]) -> bool
     return not label["index"] or max(int(label["index"]), 1) <= indexed_count
 
 
-def check_multiple_choice(path: Path, records: list[Record]) -> None:
-    """Refuse a file if most of its records that have several options answer with a letter or an index."""
+def check_answers(record_by_location: dict[str, Record]) -> None:
+    """Refuse a file with an ambiguous `answer`, or in which most records with several options answer with a label."""
     question_count = 0
-    labels = []  # each with the fields of its options
-    for record in records:
+    examples = []
+    for location, record in record_by_location.items():
+        check_single_answer(location, record.fields)
         options_by_field = find_options(record.fields)
         if sum(map(len, options_by_field.values())) > 1:
             question_count += 1
-            answer = normalize_votes(record.votes)[0]
-            if is_option_label(answer, options_by_field):
-                labels.append((answer, ", ".join(options_by_field)))
-    if len(labels) > question_count / 2:
-        answer, field_names = labels[0]
+            if is_option_label(answer := normalize_votes(record.votes)[0], options_by_field):
+                examples.append(f"{location}: the answer '{answer}' labels an option of {', '.join(options_by_field)}")
+    if len(examples) > question_count / 2:
         raise UserError(
-            f"{path}: {len(labels)} of the {question_count} records with options answer with a letter or an index, "
-            f"such as '{answer}', and the model never sees the options: write the correct option's text as the "
-            f"answer or, if these are the answers themselves, remove the options from the file ({field_names})"
+            f"{examples[0]}. Of the file's {question_count} records with options, {len(examples)} answer with a letter "
+            "or an index, and the model never sees the options: write the correct option's text as the answer or, "
+            "if these are the real answers, remove the options' field"
         )
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from extras.explain.measurements import Inspection, collect_loss_terms, find_later_domain, inspect_domain
-from storage.log import read_log
+from extras.log_file import read_log
 from storage.results import read_results
 from support.command import build_parser, run_command
 from support.config import METHOD_TERMS

@@ -14,6 +14,7 @@ from torch import Tensor
 
 import losses
 from data import Samples, permute_indices
+from extras.sample_sets import select_samples
 from model import VQAModel, corrupt_tokens, draw_random_scores
 from storage.checkpoints import load_model
 from storage.log import STEP_FIELDS
@@ -88,7 +89,7 @@ def inspect_domain(results: Results, domain: str, data_directory: Path | None, l
     _, samples = open_stored_split(results, domain, "test", teacher.processor, data_directory)
     if limit:
         indices = skip_shown_images(samples, permute_indices(len(samples)), set())
-        samples = samples.select(sorted(itertools.islice(indices, limit)))
+        samples = select_samples(samples, sorted(itertools.islice(indices, limit)))
     f_hat, b_hat = torch.zeros(2, len(samples), teacher.vilt.config.hidden_size, device=teacher.device)
     with teacher.apply_offsets(t - 1):
         for batch in samples.iterate_shard("teacher"):
