@@ -1,11 +1,14 @@
 """See forgetting, and how SCD reduces it, on a laptop: draw five toy domains, and learn them with each method.
 
-Nothing is downloaded. Any other flag goes to train.py.
+Nothing is downloaded. Any other flag goes to train.py. A repeated command resumes its runs or, if the code has changed
+since, moves them to OUT/previous and trains again.
 """
 
 import contextlib
 import io
+import itertools
 import shlex
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,10 +17,12 @@ import torch
 import evaluate
 import train
 from extras import baselines, toy
-from storage.results import Results, read_results
+from storage.results import Results, read_results, read_results_file
 from storage.run import Run
 from support.command import build_parser, get_extra_command, run_command
 from support.config import Config
+from support.errors import UserError
+from support.filesystem import hold_lock
 from support.flags import parse_config
 from support.markdown import format_markdown_table
 
@@ -29,6 +34,35 @@ TOY_WEIGHT_FLAGS = {
     "alasso": ["--weight", "100"],
     "irg": ["--weight", "30"],
 }
+SOURCE_PATTERNS = ["data.py", "evaluate.py", "losses.py", "model.py", "train.py", "storage/*.py", "support/*.py"]
+SOURCE_PATTERNS += ["extras/demo.py", "extras/toy.py", "extras/methods/*.py"]
+CHECKSUM_FILE = "source_checksum.txt"  # in a run's directory
+
+
+def compute_source_checksum() -> str:
+    """Identify the code that a run's results depend on."""
+    project_directory = Path(train.__file__).parent
+    paths = sorted(path for pattern in SOURCE_PATTERNS for path in project_directory.glob(pattern))
+    return f"{zlib.crc32(b''.join(path.read_bytes() for path in paths)):08x}"
+
+
+def prepare_run_directory(directory: Path, source_checksum: str) -> None:
+    """Move away a toy run that other code began, and mark `directory` as belonging to this code."""
+    checksum_path = directory / CHECKSUM_FILE
+    if (directory / "results.json").exists():
+        if checksum_path.exists() and checksum_path.read_text() == source_checksum:
+            print(f"\n{directory} is a run of this same code: its finished domains are not trained again", flush=True)
+            return
+        if not set(read_results_file(directory)["order"]) <= set(toy.DOMAINS):
+            raise UserError(f"{directory} holds a run on other domains than the toy's: change --out")
+        with hold_lock(directory / "run.lock"):  # refuses a run that is in progress
+            candidates = (directory.parent / "previous" / f"{directory.name}-{number}" for number in itertools.count(1))
+            destination = next(path for path in candidates if not path.exists())
+        destination.parent.mkdir(exist_ok=True)
+        directory.rename(destination)
+        print(f"\nthe code has changed since {directory} was trained: moved it to {destination}", flush=True)
+    directory.mkdir(parents=True, exist_ok=True)
+    checksum_path.write_text(source_checksum)
 
 
 def format_comparison(runs: Sequence[Results]) -> str:
@@ -43,7 +77,7 @@ def format_comparison(runs: Sequence[Results]) -> str:
 def describe_next_steps(configs: Sequence[Config]) -> str:
     lines = [
         "Accuracy is the mean over all domains at the end. Forgetting is the mean drop from a domain's best accuracy.",
-        "Read next: docs/walkthrough.md, then losses.py, then train.py.",
+        "Read next: docs/walkthrough.md, then losses.py, then extras/train_simple.py.",
     ]
     for config in configs:
         if config.method == "scd":
@@ -67,11 +101,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             flags = [*toy_flags, *TOY_WEIGHT_FLAGS.get(method, []), *train_flags, *method_flags]
             configs.append(parse_config(flags, train.Step, baselines.METHODS))
 
+        source_checksum = compute_source_checksum()  # now, since the user may edit the code while it runs
         torch.set_num_threads(1)  # more threads sum in another order, which changes the results, and are no faster
         toy.write_toy(args.out / "toy")
         print("Accuracy (%) on toy domains, tuned to show the effect. These are not the paper's figures.", flush=True)
         runs = []
         for config in configs:
+            prepare_run_directory(config.out, source_checksum)
             with contextlib.redirect_stdout(io.StringIO()), Run(config) as run:  # progress is on stderr
                 train.train_sequence(run)
             runs.append(read_results(config.out))

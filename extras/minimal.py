@@ -1,10 +1,15 @@
-"""SCD in one file, on a tiny transformer and generated data. It needs only torch, and losses.py beside it.
+"""SCD for quick experiments, on a tiny transformer and generated data. It needs only torch, and losses.py beside it.
+
+    python -m extras.minimal [--seeds N]
 
 A sample is a question token and an "image" of six patch tokens, one of which is an object with six attributes. Each
 domain has its own background and head, and asks about its own two attributes. The data is built to show the effect.
 """
 
+import argparse
 import copy
+from collections.abc import Sequence
+from statistics import mean, stdev
 
 import torch
 import torch.nn.functional as F
@@ -17,10 +22,15 @@ PATCH_COUNT = 6
 DOMAIN_COUNT = 3
 ATTRIBUTE_COUNT = 2 * DOMAIN_COUNT
 CLASS_COUNT = 4  # values of each attribute
-STEP_COUNT = 400
+STEP_COUNT = 300
 TOP_K = 1
+LAMBDA_L = 1.0
+LAMBDA_F = 0.5
 
 Samples = tuple[Tensor, Tensor, Tensor]  # questions (B,), images (B, PATCH_COUNT, WIDTH), answers (B,)
+Values = dict[str, Tensor]  # a step's terms and its mean α, by name
+Matrix = list[list[float]]  # row t has the accuracy on each domain so far, after learning domain t
+Log = list[dict[str, float]]  # the values of each step
 
 
 def generate_samples(domain: int, count: int) -> Samples:
@@ -57,12 +67,13 @@ def freeze_copy(student: Model) -> Model:
     return copy.deepcopy(student).requires_grad_(False).eval()
 
 
-def compute_loss(student: Model, teacher: Model | None, domain: int, samples: Samples) -> Tensor:
+def compute_loss(student: Model, teacher: Model | None, domain: int, samples: Samples) -> tuple[Tensor, Values]:
+    """Return the loss, and the values to report."""
     questions, images, answers = samples
     f, attention = student(questions, images)
     ce = F.cross_entropy(student.heads[domain](f), answers)  # Eq. 2
     if teacher is None:
-        return ce
+        return ce, {"ce": ce}
 
     f_hat, _ = teacher(questions, images)
     b_hat, _ = teacher(questions, torch.zeros_like(images))  # the counterfactual: a blank image
@@ -71,12 +82,13 @@ def compute_loss(student: Model, teacher: Model | None, domain: int, samples: Sa
     z_hat = teacher.heads[domain - 1](f_hat)
     scdl = losses.scdl_loss(z, z_hat, alpha, beta)  # Eq. 10
 
-    top_indices = attention.topk(TOP_K, dim=1).indices
-    is_removed = torch.zeros_like(attention, dtype=torch.bool).scatter(1, top_indices, True)
+    content_mask = torch.ones_like(attention)  # this model attends to no special token and no padding
+    is_removed = losses.select_top_tokens(attention, content_mask, TOP_K)
     f_dot, _ = student(questions, images, is_removed)  # the corrupted pass
     scdf = losses.scdf_loss(f, f_hat, f_dot)  # Eq. 12
     scdc = losses.scdc_loss(f, f_hat, f_dot)  # Eq. 13
-    return ce + 1.0 * scdl + 0.5 * (scdf + scdc)  # Eq. 14
+    loss = ce + LAMBDA_L * scdl + LAMBDA_F * (scdf + scdc)  # Eq. 14
+    return loss, {"ce": ce, "scdl": scdl, "scdf": scdf, "scdc": scdc, "alpha": alpha.mean()}
 
 
 @torch.no_grad()
@@ -86,30 +98,63 @@ def compute_accuracy(model: Model, domain: int) -> float:
     return 100 * (model.heads[domain](features).argmax(dim=1) == answers).float().mean().item()
 
 
-def learn_domains(use_scd: bool, seed: int = 0) -> list[list[float]]:
-    """Return the accuracy matrix: row t has the accuracy on each domain so far, after learning domain t."""
+def learn_domains(use_scd: bool, seed: int) -> tuple[Matrix, Log]:
+    """Return the accuracy matrix, and the log of all domains after the first."""
     torch.manual_seed(seed)
     student = Model()
     matrix = []
+    log = []
     for domain in range(DOMAIN_COUNT):
         teacher = freeze_copy(student) if use_scd and domain > 0 else None
-        optimizer = torch.optim.AdamW(student.parameters(), lr=5e-3)
+        optimizer = torch.optim.AdamW(student.parameters(), lr=5e-3, fused=True)
         for _ in range(STEP_COUNT):
-            compute_loss(student, teacher, domain, generate_samples(domain, 64)).backward()
+            loss, values = compute_loss(student, teacher, domain, generate_samples(domain, 64))
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
+            if domain > 0:
+                log.append({name: value.item() for name, value in values.items()})
         matrix.append([compute_accuracy(student, index) for index in range(domain + 1)])
-    return matrix
+    return matrix, log
+
+
+# The report ---------------------------------------------------------------------------------------
+
+
+def compute_forgetting(matrix: Matrix) -> float:
+    """Eq. 16."""
+    return mean(max(row[i] for row in matrix[i:-1]) - matrix[-1][i] for i in range(DOMAIN_COUNT - 1))
+
+
+def format_mean(values: Sequence[float]) -> str:
+    standard_error = stdev(values) / len(values) ** 0.5
+    return f"{mean(values):z.1f} ± {standard_error:.1f}"
+
+
+def print_report(matrices: Sequence[Matrix], logs: Sequence[Log]) -> None:
+    """Print the means over the seeds, each of which has one matrix and one log."""
+    for t, rows in enumerate(zip(*matrices, strict=True)):
+        print(f"  after domain {t + 1}:", *(f"{accuracy:5.1f}" for accuracy in torch.tensor(rows).mean(dim=0)))
+    steps = [values for log in logs for values in log]
+    means = [f"{name} {mean(values[name] for values in steps):.3g}" for name in steps[0]]
+    print(f"  mean over the steps after domain 1, without weights: {', '.join(means)}")
+    accuracies = [mean(matrix[-1]) for matrix in matrices]
+    drops = [compute_forgetting(matrix) for matrix in matrices]
+    print(f"  average accuracy {format_mean(accuracies)}, forgetting {format_mean(drops)}\n", flush=True)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seeds", type=int, default=4, help="the number of runs of each method (default: 4)")
+    seed_count = parser.parse_args().seeds
+    if seed_count < 2:
+        parser.error(f"--seeds must be 2 or more for a standard error, not {seed_count}")
     torch.set_num_threads(1)  # the tensors are too small for more
+    print(f"Accuracy (%) on generated data: the mean of {seed_count} seeds, ± its standard error.\n")
     for name, use_scd in (("without SCD", False), ("with SCD", True)):
-        matrix = learn_domains(use_scd)
-        drops = [max(row[i] for row in matrix[i:-1]) - matrix[-1][i] for i in range(DOMAIN_COUNT - 1)]  # Eq. 16
-        print(
-            f"{name}: average accuracy {sum(matrix[-1]) / DOMAIN_COUNT:.1f}, forgetting {sum(drops) / len(drops):.1f}"
-        )
+        print(name, flush=True)
+        matrices, logs = zip(*(learn_domains(use_scd, seed) for seed in range(seed_count)), strict=True)
+        print_report(matrices, logs)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import json
 import random
 import re
 import shlex
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -138,12 +139,15 @@ def write_backbone(directory: Path, shortest_edge: int = IMAGE_SIZE, **sizes: An
 
 
 def write_toy(directory: Path) -> None:
-    """Draw the toy, unless `directory` has it."""
-    if not (directory / "complete").exists():
+    """Draw the toy, unless this version of the file has drawn it in `directory`."""
+    marker_path = directory / "complete"
+    source_checksum = f"{zlib.crc32(Path(__file__).read_bytes()):08x}"
+    if not marker_path.exists() or marker_path.read_text() != source_checksum:
+        marker_path.unlink(missing_ok=True)
         for domain in DOMAINS:
             write_domain(directory / "data", domain)
         write_backbone(directory / "backbone")
-        (directory / "complete").touch()
+        marker_path.write_text(source_checksum)
 
 
 def get_train_flags(directory: Path) -> list[str]:
