@@ -13,7 +13,7 @@ MAX_QUESTION_LENGTH = 10_000  # characters; the tokenizer needs about 200 bytes 
 VOTE_TYPES = (str, int, float, type(None))
 OPTION_FIELD = re.compile(r"(?:.*[_ ])?(?:option|choice|candidate)s?([_ ]?\w)?|([a-e])", re.I)  # choices, option_a, A
 OPTION_SEPARATOR = re.compile(r"""[,;|\n]|['"] ['"]""")  # in a list that is written as text
-OPTION_MARKUP = re.compile(r"""^[\['" ]*(\(?[a-z][.):] ?|\(?\d+[.):] )?|[]'" ]+$""")  # quotes, or a prefix such as a.
+OPTION_MARKUP = re.compile(r"""^[\[{'" ]*(\(?[a-z]['"]?[.):]|\(?\d+[.):] )?['" ]*|[]}'" ]+$""")  # quotes, or "a. "
 OPTION_LABEL = re.compile(r"\(?(?:[a-z]|(?P<index>\d\d?))[.)]?")  # b, (b), b. or an index
 STRING_LITERAL = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 

@@ -2,12 +2,16 @@ import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 
+import gc
+import hashlib
 import json
 import shutil
 import signal
 
+import filelock
 import pytest
 import torch
+import transformers
 from helpers import ORDER, parse_flags, read_split, write_domain, write_jsonl
 
 import evaluate
@@ -19,14 +23,27 @@ from storage.log import FLUSH_INTERVALS
 from storage.run import Run
 from support.config import PAPER_DOMAINS
 from support.distributed import get_device
+from support.flags import get_settings
 
 # Tests send these signals to their own process. A background job inherits SIGINT as ignored, and nohup SIGHUP.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if hasattr(signal, "SIGHUP"):
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
+TRAIN_FLAGS = "--order a,b,c --epochs 2 --batch-size 6 --top-k 2 --top-c 2 --precision fp32 --workers 0"
+
 torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False  # for stock ViLT's convolution, which float32 results are compared with
+
+
+@pytest.fixture(scope="session", autouse=True)
+def freeze_imported_objects():
+    """Training collects garbage after each domain, which is slow if it must visit all of torch and transformers."""
+    for name in ("ViltModel", "ViltProcessor", "ViltImageProcessorPil", "AutoTokenizer"):
+        getattr(transformers, name)
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
@@ -71,8 +88,7 @@ def data_directory(session_data_directory, tmp_path):
 @pytest.fixture
 def train_flags(backbone_directory, data_directory):
     """Three domains, two epochs of three steps each."""
-    flags = "--order a,b,c --epochs 2 --batch-size 6 --top-k 2 --top-c 2 --precision fp32 --workers 0"
-    return ["--data", str(data_directory), "--backbone", str(backbone_directory), *flags.split()]
+    return ["--data", str(data_directory), "--backbone", str(backbone_directory), *TRAIN_FLAGS.split()]
 
 
 @pytest.fixture
@@ -85,6 +101,27 @@ def run_training(train_flags, tmp_path):
         return tmp_path / out
 
     return run_training
+
+
+@pytest.fixture(scope="session")
+def get_direct_run(backbone_directory, session_data_directory, tmp_path_factory):
+    """Return the directory of an uninterrupted run on the unchanged domains. All tests share it, so only read it."""
+    base_directory = tmp_path_factory.getbasetemp()
+    shared_directory = base_directory.parent if "PYTEST_XDIST_WORKER" in os.environ else base_directory
+    input_flags = ["--data", session_data_directory, "--backbone", backbone_directory]
+
+    def get_direct_run(*extra_flags):
+        flags = [*TRAIN_FLAGS.split(), *extra_flags]
+        name = hashlib.sha256(json.dumps(get_settings(parse_flags(flags))).encode()).hexdigest()[:16]
+        with filelock.FileLock(shared_directory / f"{name}.lock"):
+            if not (shared_directory / name).exists():
+                directory = tmp_path_factory.mktemp("direct")
+                with Run(parse_flags([*flags, *input_flags, "--out", directory])) as run:
+                    train.train_sequence(run)
+                directory.rename(shared_directory / name)
+        return shared_directory / name
+
+    return get_direct_run
 
 
 @pytest.fixture

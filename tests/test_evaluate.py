@@ -1,10 +1,14 @@
 """Scores, the matrix, Table 1, the summary over orders, and answering one question."""
 
+import io
 import json
+import operator
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from helpers import (
     ENV,
     parse_flags,
@@ -280,9 +284,46 @@ def test_pillow_image_gives_answers_of_its_file_and_is_unchanged(model, tmp_path
     image = Image.open(tmp_path / "rotated.png")
     images = [tmp_path / "rotated.png", image, tmp_path / "x.png", Image.open(tmp_path / "x.png").convert("RGB")]
     distributions = evaluate.answer_questions(model, "a", images, ["what"] * 4)
-    assert distributions[0] == pytest.approx(distributions[1]) != pytest.approx(distributions[2])
+    assert distributions[0] == pytest.approx(distributions[1]) and distributions[0] != pytest.approx(distributions[2])
     assert distributions[2] == pytest.approx(distributions[3]) and (image.size, image.mode) == ((48, 24), "P")
     assert evaluate.answer_questions(model, "a", [], []) == []
+
+
+@pytest.mark.parametrize("fault", ["closed", "exited", "truncated"])
+def test_unreadable_pillow_image_is_named_by_index(model, tmp_path, fault):
+    model.add_head("a", ["x"])
+    path = write_image(tmp_path / "x.png")
+    with Image.open(path) as loaded_image, Image.open(path) as image:
+        loaded_image.load()  # so it stays usable after the block
+    if fault == "closed":
+        image.close()
+    elif fault == "truncated":
+        image = Image.open(io.BytesIO(path.read_bytes()[:200]))
+    with pytest.raises(UserError, match=r"images\[1\]: cannot read image .*(closed|truncated)"):
+        evaluate.answer_questions(model, "a", [loaded_image, image], ["what"] * 2)
+
+
+def test_threads_get_serial_answers_under_offsets(build_second_domain_step, model, tmp_path):
+    build_second_domain_step("--method", "lora", "--weight", 1)
+    parameters = list(model.parameters())
+    image = Image.open(write_image(tmp_path / "x.png"))  # all threads read it
+
+    def answer_question(domain):
+        return evaluate.answer_questions(model, domain, [image], ["what is it"])
+
+    expected = [answer_question(domain) for domain in "abb"]
+    with ThreadPoolExecutor(3) as executor:
+        assert list(executor.map(answer_question, "abb" * 20)) == expected * 20
+    assert all(map(operator.is_, model.parameters(), parameters))
+
+
+def test_outputs_for_one_answer_are_summed(model, tmp_path):
+    """A head from 0.1.0 that had both "2" and "2.0"."""
+    model.add_head("a", ["2", "x", "2"])
+    model.heads[0][-1].weight.data.zero_()
+    model.heads[0][-1].bias.data.copy_(torch.tensor([0.35, 0.4, 0.25]).log())
+    (distribution,) = evaluate.answer_questions(model, "a", [write_image(tmp_path / "x.png")], ["what"])
+    assert list(distribution) == ["2", "x"] and list(distribution.values()) == pytest.approx([0.6, 0.4])
 
 
 @pytest.mark.parametrize(
@@ -292,7 +333,8 @@ def test_pillow_image_gives_answers_of_its_file_and_is_unchanged(model, tmp_path
         (["x.png"], ["what", "why"], "1 images for 2 questions"),
         (["x.png"] * 2, ["what", " "], r"questions\[1\]: the question is empty"),
         (["x.png"], [None], r"questions\[0\]: the question must be text"),
-        (["x.png"], ["what"], "cannot read image x.png"),
+        (["x.png"], ["what"], r"images\[0\]: cannot read image x.png"),
+        ([None], ["what"], r"images\[0\]: cannot read image None"),
     ],
 )
 def test_answer_questions_names_invalid_argument(model, images, questions, message):

@@ -77,13 +77,13 @@ def test_lr_warms_up_for_one_epoch_then_decays():
 
 
 @pytest.mark.parametrize("term", TERMS)
-def test_term_changes_weights_and_is_logged(run_training, term):
+def test_term_changes_weights_and_is_logged(run_training, get_direct_run, term):
     flags = ["--order", "a,b", "--lr", 0.02, "--top-k", 1, "--lambda-f", 30]  # these activate the hinges
     run_directory = run_training("--method", term, *flags)
     log = read_jsonl(run_directory / "log.jsonl")
     assert [set(line) - {"domain", "epoch", "step", "lr"} for line in log] == [{"ce"}] * 6 + [{"ce", term}] * 6
     assert log[-1][term] > 0
-    sft_directory = run_training("--method", "sft", *flags, out="sft")
+    sft_directory = get_direct_run("--method", "sft", *flags)
     assert (
         load_weights(run_directory, "2-b.pt")[POOLER] - load_weights(sft_directory, "2-b.pt")[POOLER]
     ).abs().max() > 1e-4
@@ -93,9 +93,9 @@ def test_term_changes_weights_and_is_logged(run_training, term):
     "flag",
     ["--corrupt random", "--clip 0.01", "--tau 0.1", "--tau-max 0.2", "--top-c 1", "--top-k 3", "--weight-decay 1"],
 )
-def test_flag_changes_weights(run_training, flag):
+def test_flag_changes_weights(run_training, get_direct_run, flag):
     flags = ["--order", "a,b", "--method", "scd+lwf", "--lr", 0.02, "--top-k", 1, "--lambda-f", 30]
-    default_weights = load_weights(run_training(*flags), "2-b.pt")
+    default_weights = load_weights(get_direct_run(*flags), "2-b.pt")
     changed_weights = load_weights(run_training(*flags, *flag.split(), out="changed"), "2-b.pt")
     assert (default_weights[POOLER] - changed_weights[POOLER]).abs().max() > 1e-4
 
@@ -104,8 +104,8 @@ def test_flag_changes_weights(run_training, flag):
     "flags, expected",
     [("--method sft", [False, False]), ("--method scd", [False, True]), ("--method lwf --old-heads all", [True, True])],
 )
-def test_only_distilled_old_heads_are_trained(run_training, flags, expected):
-    run_directory = run_training(*flags.split())
+def test_only_distilled_old_heads_are_trained(get_direct_run, flags, expected):
+    run_directory = get_direct_run(*flags.split())
     before, after = load_weights(run_directory, "2-b.pt"), load_weights(run_directory, "3-c.pt")
     assert [not torch.equal(before[f"heads.{k}.0.weight"], after[f"heads.{k}.0.weight"]) for k in (0, 1)] == expected
 

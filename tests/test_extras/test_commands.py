@@ -41,6 +41,7 @@ from extras.benchmark import trials
 from extras.benchmark.__main__ import parse_options
 from extras.benchmark.workloads import ProjectWorkloads, StockWorkloads
 from model import load_backbone
+from support.errors import UserError
 
 
 def test_toy_scenes_match_published_checksum():
@@ -68,12 +69,60 @@ def test_demo_scd_forgets_less_than_sft(tmp_path, capsys, monkeypatch):
     assert evaluate.forgetting(sft)[0] > max(15, evaluate.forgetting(scd)[0] + 5)
 
 
+def test_demo_trains_again_after_code_changes_and_keeps_old_run(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(toy, "DOMAINS", toy.DOMAINS[:2])
+    monkeypatch.setattr(toy, "SPLIT_SIZES", {"train": 64, "test": 8})
+    source_directory = tmp_path / "source"
+    source_directory.mkdir()
+    monkeypatch.setattr(demo.train, "__file__", str(source_directory / "train.py"))
+
+    def run_demo(losses_text):
+        (source_directory / "losses.py").write_text(losses_text)
+        demo.main(["--out", str(tmp_path), "--methods", "scd", "--epochs", "1"])
+        return read_jsonl(tmp_path / "scd/log.jsonl")
+
+    first_log = run_demo("original")
+    assert run_demo("original") == first_log and "not trained again" in capsys.readouterr().out
+    monkeypatch.setattr(losses, "scdl_loss", lambda z, *_: 0 * z.sum())
+    assert run_demo("edited")[-1]["scdl"] == 0 < first_log[-1]["scdl"]
+    assert f"moved it to {tmp_path / 'previous/scd-1'}" in capsys.readouterr().out
+    (tmp_path / "scd" / demo.CHECKSUM_FILE).unlink()  # as 0.4.0 left it
+    run_demo("edited")
+    assert read_jsonl(tmp_path / "previous/scd-1/log.jsonl") == first_log and (tmp_path / "previous/scd-2").exists()
+
+
+def test_demo_does_not_move_run_on_other_data(write_results):
+    directory = write_results([[50]], ["clevr"])
+    with pytest.raises(UserError, match="other domains than the toy's: change --out"):
+        demo.prepare_run_directory(directory, "0")
+
+
+def test_toy_is_drawn_again_only_by_other_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(toy, "SPLIT_SIZES", {"test": 2})
+    toy.write_toy(tmp_path)
+    shutil.rmtree(tmp_path / "data")
+    toy.write_toy(tmp_path)
+    assert not (tmp_path / "data").exists()
+    monkeypatch.setattr(toy, "__file__", __file__)
+    toy.write_toy(tmp_path)
+    assert (tmp_path / "data").exists()
+
+
 def test_minimal_example_runs_beside_losses_alone(tmp_path):
     for name in ("losses.py", "extras/minimal.py"):
         shutil.copy(PROJECT_DIRECTORY / name, tmp_path)
-    output = run_python("minimal.py", cwd=tmp_path, env=ENV | {"PYTHONPATH": ""}).stdout
+    output = run_python("minimal.py", "--seeds", 2, cwd=tmp_path, env=ENV | {"PYTHONPATH": ""}).stdout
+    assert output.count("after domain 3:") == 2 and re.search(r"scdl 0\.\d+, scdf .*, scdc .*, alpha [1-3]\.", output)
     sft_forgetting, scd_forgetting = map(float, re.findall(r"forgetting ([\d.]+)", output))
     assert sft_forgetting > scd_forgetting + 10
+
+
+def test_minimal_report_has_means_and_standard_errors(capsys):
+    matrices = [[[90], [60, 80], [30, 50, 70]], [[80], [60, 90], [40, 60, 80]]]
+    minimal.print_report(matrices, [[{"ce": 1, "alpha": 2}], [{"ce": 2, "alpha": 3}]])
+    output = capsys.readouterr().out
+    assert "after domain 3:  35.0  55.0  75.0" in output and "ce 1.5, alpha 2.5" in output
+    assert "average accuracy 55.0 ± 5.0, forgetting 40.0 ± 5.0" in output
 
 
 def test_minimal_teacher_is_deterministic_under_dropout():

@@ -1,6 +1,7 @@
 """extras.explain: its figures are those of training, and its picture shows them."""
 
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import matplotlib
@@ -10,7 +11,7 @@ from helpers import interrupt_after, parse_table, read_jsonl, write_jsonl
 
 import losses
 import train
-from extras import joint
+from extras import joint, plotting
 from extras.explain import __main__ as explain
 from extras.explain import measurements
 from storage.checkpoints import load_model
@@ -96,6 +97,32 @@ def test_picture_has_samples_legend_and_terms(run_training, run_explain, data_di
     assert text.count("teacher, on a blank image") == text.count("Eq. 7 at α") == text.count("Eq. 8 at β") == 4
     assert f"Learning b, while distilling the answers of {name}" in text and "scdl (Eq. 10)" in text
     assert ("removed patch" in text) == ("scdl" not in flags) and "mathdefault" not in text
+
+
+@pytest.mark.parametrize(
+    "out, expected",
+    [(None, "default.png"), ("pictures", "pictures/default.png"), ("name", "name.png"), ("x.svg", "x.svg")],
+)
+def test_picture_is_written_where_message_says(tmp_path, monkeypatch, capsys, out, expected):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pictures").mkdir()
+    plotting.write_figure(plotting.Figure, out and Path(out), "default.png")
+    assert capsys.readouterr().out == f"wrote {expected}\n" and list(tmp_path.rglob("*.*")) == [tmp_path / expected]
+
+
+@pytest.mark.parametrize("image_count", [2, 5])
+def test_each_shown_sample_has_its_own_image(run_training, data_directory, image_count):
+    """The files of train/ are copies of those of test/."""
+    images = [f"{split}/{index}.png" for split in ("train", "test") for index in range(image_count)]
+    records = [{"image": image, "question": "what", "answer": Path(image).stem} for image in images[:1] * 20 + images]
+    write_jsonl(data_directory / "b/test.jsonl", records)
+    results = read_results(run_training("--order", "a,b"))
+    inspection = measurements.inspect_domain(results, "b", None)
+    indices = measurements.select_examples(inspection)
+    assert len({inspection.samples.votes[index] for index in indices}) == len(indices) == min(image_count, 4)
+    assert inspection.alpha[indices].diff().min() >= 0
+    votes = measurements.inspect_domain(results, "b", None, limit=4).samples.votes
+    assert len(set(votes)) == len(votes) == min(image_count, 4)
 
 
 def test_run_with_nothing_to_explain_is_named(run_training, run_explain, train_flags, tmp_path):

@@ -35,18 +35,18 @@ METHOD_NAMES = [method.name for method in METHODS]
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("method", METHOD_NAMES)
-def test_method_resumes_inside_epoch_exactly(run_training, method, precision, monkeypatch):
+def test_method_resumes_inside_epoch_exactly(run_training, get_direct_run, method, precision, monkeypatch):
     monkeypatch.setitem(FLUSH_INTERVALS, "cuda", 1)  # or these short epochs would end before the save
     flags = "--method", method, "--precision", precision
     with interrupt_after(15, signal.SIGTERM):
         run_training(*flags)
-    assert_same_run(run_training(*flags), run_training(*flags, out="uninterrupted"))
+    assert_same_run(run_training(*flags), get_direct_run(*flags))
 
 
 @pytest.mark.parametrize("method", [name for name in METHOD_NAMES if name not in ("frozen", "lora")])
-def test_method_weight_changes_encoder(run_training, method):
+def test_method_weight_changes_encoder(run_training, get_direct_run, method):
     flags = "--method", method, "--lr", 0.01
-    run_directory = run_training(*flags)
+    run_directory = get_direct_run(*flags)
     last_line = read_jsonl(run_directory / "log.jsonl")[-1]
     assert all(value > 0 for key, value in last_line.items() if key != "domain") and len(last_line) > 5
     key = "vilt.pooler.dense.weight"

@@ -7,9 +7,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import load_weights, parse_flags, parse_table, read_all_files, read_jsonl, write_image, write_jsonl
+from helpers import (
+    load_weights,
+    parse_flags,
+    parse_table,
+    read_all_files,
+    read_jsonl,
+    run_on_ranks,
+    write_image,
+    write_jsonl,
+)
 
 import losses
+import train
 from extras import train_simple
 
 # These move the student far enough for every term to be nonzero.
@@ -86,6 +96,20 @@ def test_terms_and_matrix_match_train_py(run_simple, run_full, run_evaluate, lar
     for name in ("1-a.pt", "2-b.pt", "3-c.pt"):
         weights, expected_weights = (load_weights(path, name) for path in (tmp_path / "simple", run_directory))
         torch.testing.assert_close(weights, expected_weights, atol=1e-3, rtol=0)
+
+
+def run_with_large_adam_epsilon(main, flags):
+    torch.optim.AdamW = functools.partial(torch.optim.AdamW, eps=ADAM_EPSILON)
+    main(argv=list(map(str, flags)))
+
+
+def test_terms_and_matrix_match_train_py_on_two_processes(common_flags, run_evaluate, tmp_path):
+    full_flags = [*common_flags, "--precision", "fp32", "--out", tmp_path / "run"]
+    run_on_ranks(2, run_with_large_adam_epsilon, train.main, full_flags)
+    simple_flags = [*common_flags, "--out", tmp_path / "simple"]
+    stdout, _ = run_on_ranks(2, run_with_large_adam_epsilon, train_simple.main, simple_flags)
+    assert_same_log(tmp_path / "simple", tmp_path / "run")
+    assert stdout.count("after c") == 1 and stdout.endswith(run_evaluate(tmp_path / "run") + "\n")
 
 
 @pytest.mark.parametrize("swapped_script", ["simple", "full"])

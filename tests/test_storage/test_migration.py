@@ -17,9 +17,12 @@ from helpers import (
     write_jsonl,
 )
 
+import losses
+import train
 from extras import router
 from extras.methods.ewc import EWC, EWCConfig
 from extras.router_file import read_routed_accuracies
+from storage.comparison import build_run_labels
 from storage.results import read_results
 from support.config import declare_flag
 from support.errors import UserError
@@ -133,6 +136,36 @@ def test_0_3_run_opens_resumes_and_grows_with_its_split_and_router(
     assert {domain: summaries[domain] for domain in "ab"} == stored_summaries
 
 
+class Tempered(train.Step):
+    name = "tempered"
+
+    def penalty(self, batch, features):
+        z, z_hat = self.compute_old_logits(self.t - 1, features, self.teacher.recall_features(batch))
+        return {"tempered": self.args.lambda_l * losses.lkd_loss(z, z_hat, self.args.tau)}
+
+
+def test_0_4_runs_that_differ_in_tau_open_resume_grow_and_have_two_rows(
+    run_training, run_evaluate, data_directory, tmp_path
+):
+    """Two runs of Tempered on a,b, stopped inside b. The expected values are from continuing them with 0.4.0."""
+    with zipfile.ZipFile(PROJECT_DIRECTORY / "tests/format-1-run-0.4.0.zip") as archive:
+        archive.extractall(tmp_path)
+    runs = [tmp_path / "tau1", tmp_path / "tau8"]
+    labels = ["tempered --tau 1.0", "tempered --tau 8.0"]
+    assert build_run_labels(list(map(read_results, runs)), "ab") == labels
+    flags = ["--method", "tempered", "--lr", 0.01, "--lambda-l", 5, "--backbone", "backbone"]
+    for tau, expected in ((1, [0.001698, 0.005957]), (8, [0.001735, 0.005848])):
+        options = {"out": f"tau{tau}", "methods": [Tempered]}
+        run_directory = tmp_path / f"tau{tau}"
+        assert run_evaluate(run_directory, "--recompute", "--data", data_directory) == run_evaluate(run_directory)
+        with pytest.raises(UserError, match=f"was run with --tau {tau}.0, not --tau 2.0"):
+            run_training(*flags, **options)
+        run_training(*flags, "--tau", tau, "--order", "a,b", **options)
+        log = read_jsonl(run_training(*flags, "--tau", tau, **options) / "log.jsonl")
+        assert [line["tempered"] for line in log[11::6]] == pytest.approx(expected, rel=5e-3)
+    assert list(parse_table(run_evaluate(*runs)))[2:] == labels
+
+
 def remove_data_rules(run_directory):
     results = read_results_json(run_directory)
     del results["settings"]["data_rules"]
@@ -143,7 +176,7 @@ def test_0_3_run_with_input_that_is_now_refused_grows(run_training, data_directo
     for path in data_directory.glob("*/*.jsonl"):
         write_jsonl(path, [item | {"answer": ["tea", "green tea"]} for item in read_jsonl(path)])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("support.dataset_layouts.check_answer", lambda *_: None)
+        patch.setattr("support.dataset_layouts.check_answers", lambda *_: None)
         results = read_results_json(run_training("--order", "a,b", "--method", "replay"))
     del results["defaults"]
     results["settings"] |= {"data_rules": 2, "replay_fraction": 10.0}

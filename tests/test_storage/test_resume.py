@@ -32,12 +32,12 @@ def find_resuming_lines(capsys):
 
 
 @pytest.mark.parametrize("step_count, domain, epoch", [(1, "a", 1), (4, "a", 2), (7, "b", 1), (17, "c", 2)])
-def test_resume_after_abort_matches_uninterrupted_run(run_training, capsys, step_count, domain, epoch):
+def test_resume_after_abort_matches_uninterrupted_run(run_training, get_direct_run, capsys, step_count, domain, epoch):
     with interrupt_after(step_count):
         run_training(*RANDOM_FLAGS)
     resumed_run = run_training(*RANDOM_FLAGS)
     assert find_resuming_lines(capsys) == [f"resuming {domain} at epoch {epoch}, step 1"]
-    assert_same_run(resumed_run, run_training(*RANDOM_FLAGS, out="uninterrupted"))
+    assert_same_run(resumed_run, get_direct_run(*RANDOM_FLAGS))
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,9 @@ def test_resume_after_abort_matches_uninterrupted_run(run_training, capsys, step
         (signal.SIGTERM, 24, {1: "b at epoch 1, step 1", 10: "b at epoch 1, step 1"}),
     ],
 )
-def test_signal_saves_at_next_flush(run_training, capsys, flush_interval, signal_number, step_count, positions):
+def test_signal_saves_at_next_flush(
+    run_training, get_direct_run, capsys, flush_interval, signal_number, step_count, positions
+):
     flags = [*RANDOM_FLAGS, "--order", "a,b", "--batch-size", 1, "--train-limit", 12, "--lr", 1e-3]
     with interrupt_after(step_count, signal_number) as exception_info:
         run_training(*flags)
@@ -60,7 +62,7 @@ def test_signal_saves_at_next_flush(run_training, capsys, flush_interval, signal
     assert str(exception_info.value) == f"{expected_message}: repeat the command to resume"
     resumed_run = run_training(*flags)
     assert find_resuming_lines(capsys) == [f"resuming {positions[flush_interval]}"]
-    assert_same_run(resumed_run, run_training(*flags, out="uninterrupted"), checkpoint_name="2-b.pt")
+    assert_same_run(resumed_run, get_direct_run(*flags), checkpoint_name="2-b.pt")
 
 
 def test_sighup_stays_ignored_under_nohup(run_training, monkeypatch):
@@ -91,12 +93,12 @@ def test_long_epoch_saves_periodically(run_training, capsys, monkeypatch, flush_
     assert find_resuming_lines(capsys) == [f"resuming a at epoch 1, step {13 if flush_interval == 1 else 11}"]
 
 
-def test_resume_without_optimizer_state_fails_at_loosest_tolerance(run_training, monkeypatch):
+def test_resume_without_optimizer_state_fails_at_loosest_tolerance(run_training, get_direct_run, monkeypatch):
     """assert_same_run must detect this fault on every device."""
     with interrupt_after(16):
         run_training()
     monkeypatch.setattr(torch.optim.AdamW, "load_state_dict", lambda *_: None)
-    assert compute_relative_error(run_training(), run_training(out="uninterrupted"), "3-c.pt") > CUDA_BF16_TOLERANCE
+    assert compute_relative_error(run_training(), get_direct_run(), "3-c.pt") > CUDA_BF16_TOLERANCE
 
 
 def test_resume_is_exact_with_per_sample_attention(run_training, monkeypatch):
@@ -108,10 +110,12 @@ def test_resume_is_exact_with_per_sample_attention(run_training, monkeypatch):
 
 @pytest.mark.parametrize("side", ["before", "after"])
 @pytest.mark.parametrize("shares_first_domain", [False, True])
-def test_abort_at_every_write_loses_nothing(run_training, monkeypatch, side, shares_first_domain):
+def test_abort_at_every_write_loses_nothing(
+    run_training, get_direct_run, monkeypatch, tmp_path, side, shares_first_domain
+):
     """Each attempt completes one more write. EWC would show an `end_domain` that is skipped or runs twice."""
     flags = ["--method", "ewc", "--order", "a,b", "--fisher-samples", 3]
-    uninterrupted_run = run_training(*flags, out="uninterrupted")
+    uninterrupted_run = get_direct_run(*flags)
     if shares_first_domain:
         run_training("--method", "sft", "--order", "a")
     replace = Path.replace
@@ -127,7 +131,7 @@ def test_abort_at_every_write_loses_nothing(run_training, monkeypatch, side, sha
         if is_first_attempt:
             raise KeyboardInterrupt
 
-    log_path = uninterrupted_run.with_name("run") / "log.jsonl"
+    log_path = tmp_path / "run/log.jsonl"
     monkeypatch.setattr(Path, "replace", abort_once)
     for _ in range(30):
         with suppress(KeyboardInterrupt):
@@ -137,7 +141,7 @@ def test_abort_at_every_write_loses_nothing(run_training, monkeypatch, side, sha
     assert_same_run(log_path.parent, uninterrupted_run, checkpoint_name="2-b.pt")
 
 
-def test_resume_after_sigkill_matches_uninterrupted_run(run_training, train_flags, tmp_path):
+def test_resume_after_sigkill_matches_uninterrupted_run(run_training, get_direct_run, train_flags, tmp_path):
     """The killed process held the lock."""
     script = (
         "import os, train; update = train.Step.update; steps = iter(range(10, -1, -1));"
@@ -146,7 +150,7 @@ def test_resume_after_sigkill_matches_uninterrupted_run(run_training, train_flag
     process = run_python("-c", script, *train_flags, "--workers", 2, "--out", tmp_path / "run", check=False)
     assert process.returncode == -signal.SIGKILL
     assert torch.load(tmp_path / "run/resume.pt")["stage"] == 2
-    assert_same_run(run_training(), run_training(out="uninterrupted"))
+    assert_same_run(run_training(), get_direct_run())
 
 
 def test_finished_run_only_prints(run_training, data_directory, capsys):
@@ -184,10 +188,10 @@ def test_grown_run_needs_neither_old_training_data_nor_backbone(
     "first_method, method",
     [("sft", "scd"), ("sft", "scd-plus"), ("ewc", "scd-plus"), ("sft", "irg"), ("sft", "replay"), ("replay", "lora")],
 )
-def test_shared_first_domain_matches_direct_run(run_training, first_method, method):
+def test_shared_first_domain_matches_direct_run(run_training, get_direct_run, first_method, method):
     run_training("--method", first_method, "--order", "a")
     flags = ["--method", method, "--top-k", 1, "--lambda-l", 2]
-    assert_same_run(run_training(*flags), run_training(*flags, out="direct"))
+    assert_same_run(run_training(*flags), get_direct_run(*flags))
 
 
 def test_method_that_alters_first_domain_cannot_share_it(run_training):
@@ -215,15 +219,15 @@ def test_stored_limits_continue_without_flags(run_training, monkeypatch):
     assert (settings["train_limit"], settings["test_limit"]) == ([12, 12, 30_000], [None, 9, 5000])
 
 
-def test_flag_without_effect_is_not_needed_to_resume(run_training):
+def test_flag_without_effect_is_not_needed_to_resume(run_training, get_direct_run):
     flags = ["--method", "sft"]
     with interrupt_after(10):
         run_training(*flags, "--top-k", 3, "--lambda-f", 2)
-    assert_same_run(run_training(*flags, "--tau", 5), run_training(*flags, out="direct"))
+    assert_same_run(run_training(*flags, "--tau", 5), get_direct_run(*flags))
 
 
-def test_unfinished_domain_can_be_dropped(run_training, run_evaluate, tmp_path):
-    expected_run = run_training("--order", "a,b", out="expected")
+def test_unfinished_domain_can_be_dropped(run_training, get_direct_run, run_evaluate, tmp_path):
+    expected_run = get_direct_run("--order", "a,b")
     with interrupt_after(16):
         run_training()
     assert "--order a,b to drop the unfinished" in run_evaluate(tmp_path / "run", expected_run)

@@ -150,13 +150,13 @@ def test_corrupt_checkpoint_is_refused(run_training, tmp_path, name):
 
 
 @pytest.mark.parametrize("finite_step_count", [0, 4])  # before and after the first resume.pt
-def test_diverged_run_restarts_with_lower_lr(run_training, monkeypatch, finite_step_count):
+def test_diverged_run_restarts_with_lower_lr(run_training, get_direct_run, monkeypatch, finite_step_count):
     with monkeypatch.context() as patch, pytest.raises(UserError, match="repeat the command with a lower --lr"):
         patch.setattr(
             train, "get_lr_multiplier", lambda step_index, *_: 1e-13 if step_index < finite_step_count else 1e9
         )
         run_training("--lr", 1e9)
-    assert_same_run(run_training(), run_training(out="direct"))
+    assert_same_run(run_training(), get_direct_run())
 
 
 def test_non_finite_loss_is_named_and_never_saved(run_training, monkeypatch, flush_interval):
@@ -176,7 +176,7 @@ def test_non_finite_last_update_is_never_saved(run_training, monkeypatch, tmp_pa
 
 
 @pytest.mark.parametrize("step_count, size_limit, name", [(10, 40_000, "resume.pt"), (0, 2000, "backbone")])
-def test_full_disk_is_reported_and_loses_nothing(run_training, tmp_path, step_count, size_limit, name):
+def test_full_disk_is_reported_and_loses_nothing(run_training, get_direct_run, tmp_path, step_count, size_limit, name):
     with interrupt_after(step_count):
         run_training()
     original_checkpoints = {path: path.read_bytes() for path in tmp_path.glob("run/*.pt")}
@@ -188,7 +188,7 @@ def test_full_disk_is_reported_and_loses_nothing(run_training, tmp_path, step_co
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert {path: path.read_bytes() for path in tmp_path.glob("run/*.pt*")} == original_checkpoints
-    assert_same_run(run_training(), run_training(out="uninterrupted"))
+    assert_same_run(run_training(), get_direct_run())
 
 
 def test_all_missing_and_invalid_files_are_reported_before_first_step(run_training, data_directory, tmp_path):
@@ -236,9 +236,14 @@ def test_summary_counts_truncated_unknown_and_unanswerable_questions(run_trainin
     changes += [{"answer": "unseen"}] * 3
     record = read_jsonl(data_directory / "a/test.jsonl")[0]
     write_jsonl(data_directory / "a/test.jsonl", [record | change for change in changes])
+    first_record, *records = read_jsonl(data_directory / "a/train.jsonl")
+    write_jsonl(data_directory / "a/train.jsonl", [first_record | {"answer": "a4"}, *records])
     run_training("--order", "a")
     lines = capsys.readouterr().out.splitlines()
-    assert "a train: 20 of 20 questions, 0 truncated to 40 tokens, 0.0% of tokens are [UNK]" in lines
+    assert (
+        "a train: 20 of 20 questions, 0 truncated to 40 tokens, 0.0% of tokens are [UNK]; "
+        "most frequent answers: 'a4' 25%, 'a1' 20%, 'a2' 20%, 'a3' 20%, 'a0' 15%"
+    ) in lines
     unknown_share = (2 + 1 + 1) / (38 + 3 + 1 + 2 + 3 * 2)
     assert (
         f"a test: 7 of 7 questions, 1 truncated to 40 tokens, {unknown_share:.1%} of tokens are [UNK], "

@@ -1,5 +1,6 @@
 """Annotation files as people have them."""
 
+import ast
 import csv
 import json
 
@@ -90,8 +91,8 @@ def convert_split(directory, split, file_format):
 @pytest.mark.parametrize(
     "file_format", ["json", "pandas", "spreadsheet", "pipes", "tsv", "metadata.jsonl", "metadata.csv", "vqa"]
 )
-def test_format_gives_same_weights_as_jsonl(run_training, data_directory, file_format):
-    expected_run = run_training("--order", "a", out="jsonl")
+def test_format_gives_same_weights_as_jsonl(run_training, get_direct_run, data_directory, file_format):
+    expected_run = get_direct_run("--order", "a")
     for split in ("train", "test"):
         convert_split(data_directory / "a", split, file_format)
     assert_same_run(run_training("--order", "a"), expected_run, checkpoint_name="1-a.pt")
@@ -260,7 +261,7 @@ def write_record(path, fields):
 
 
 @pytest.mark.parametrize("name", ["train.csv", "train.jsonl"])
-@pytest.mark.parametrize("answer", ["[1990, 1995]", "[0, 3, 10, 12]", ["cup", "red"]])
+@pytest.mark.parametrize("answer", ["[1990, 1995]", str(list(range(40))), ["cup", "red"], ["猫", "x" * 80]])
 def test_answer_with_several_values_is_refused_and_both_remedies_work(tmp_path, name, answer):
     write_record(tmp_path / name, {"answer": answer})
     with pytest.raises(UserError, match=rf"{name}, line \d: 'answer' is one answer.*rename the field") as error:
@@ -268,6 +269,7 @@ def test_answer_with_several_values_is_refused_and_both_remedies_work(tmp_path, 
     remedy = json.loads("{" + str(error.value).partition("write ")[2] + "}")
     write_record(tmp_path / name, {"answer": None} | remedy)
     assert read_split(tmp_path, "train").votes == [tuple(remedy["answers"])] and len(remedy["answers"]) == 1
+    assert ast.literal_eval(remedy["answers"][0]) == ast.literal_eval(str(answer))
     write_record(tmp_path / name, {"answer": None, "answers": answer})
     assert len(read_split(tmp_path, "train").votes[0]) > 1
 
@@ -283,12 +285,32 @@ def test_answer_with_several_values_is_refused_and_both_remedies_work(tmp_path, 
         {"choices": "cat|dog", "answer": "1.0"},
         {"option_a": "cat", "option_b": "dog", "answer": "b"},
         {"A": "cat", "B": "dog", "answer": "B"},
+        {"choices": "['cat' 'dog']", "answer": 2},
+        {"choices": ["cat", "dog"], "correct_choice": 1, "answer": 1},
+        {"choice1": "cat", "choice2": "dog", "answer": 1},
     ],
 )
-def test_answer_that_labels_an_option_is_refused(tmp_path, name, fields):
+def test_answer_that_labels_an_option_is_refused_and_both_remedies_work(tmp_path, name, fields):
     write_record(tmp_path / name, fields)
-    with pytest.raises(UserError, match=r"line \d: the answer .* write the correct option's text"):
+    with pytest.raises(UserError, match=r"line \d: the answer .* write the correct option's text .* remove the opt"):
         read_split(tmp_path, "train")
+    write_record(tmp_path / name, fields | {"answer": "dog"})
+    assert read_split(tmp_path, "train").votes == [("dog",)]
+    write_record(tmp_path / name, {"answer": fields["answer"]})
+    assert len(read_split(tmp_path, "train").votes) == 1
+
+
+@pytest.mark.parametrize("label_count, text_count", [(1, 9), (5, 5), (6, 5)])
+def test_file_is_refused_only_if_most_records_with_options_have_labels(tmp_path, label_count, text_count):
+    """The options are the wrong answers alone, so a count looks like an index."""
+    records = [VALID_RECORD | {"answer": "2", "multiple_choices": ["3", "1", "4"]}] * label_count
+    records += [VALID_RECORD | {"multiple_choices": ["blue", "green", "white"]}] * text_count
+    write_jsonl(tmp_path / "train.jsonl", records + [VALID_RECORD] * 20)
+    if label_count <= text_count:
+        assert read_split(tmp_path, "train").votes.count(("2",)) == label_count
+    else:
+        with pytest.raises(UserError, match="line 1: .* multiple_choices. Of the file's 11 records with options, 6 "):
+            read_split(tmp_path, "train")
 
 
 @pytest.mark.parametrize("name", ["train.csv", "train.jsonl"])
@@ -300,6 +322,17 @@ def test_answer_that_labels_an_option_is_refused(tmp_path, name, fields):
         ({"choices": [1, 2, 3], "answer": "2"}, "2"),
         ({"choices": ["X", "Y"], "answer": "x"}, "x"),
         ({"options": [], "choices": None, "answer": 7}, "7"),
+        ({"options": ["A. 1", "B. 2"], "answer": 2}, "2"),
+        ({"options": "(a) 1.5; (b) 2.0", "answer": 2}, "2"),
+        ({"options": "['1' '2']", "answer": 1}, "1"),
+        ({"options": {"A": 1, "B": 2}, "answer": 2}, "2"),
+        ({"options": "{'x', 'y'}", "answer": "red"}, "red"),
+        ({"num_choices": 0, "answer": 2}, "2"),
+        ({"choices": "N/A", "answer": "c"}, "c"),
+        ({"num_choices": 4, "choices": "N/A", "answer": 1}, "1"),
+        ({"wrong_choices": [10, 11], "answer": 12}, "12"),
+        ({"a": "left", "b": "right", "answer": 0}, "0"),
+        ({"option_a": 1, "option_b": 2, "answer": 2}, "2"),
         ({"multiple_choice_answer": "3", "answer": "b"}, "b"),
     ],
 )

@@ -56,6 +56,16 @@ def test_dropout_is_refused(own_backbone, name):
         load_backbone(own_backbone)
 
 
+@pytest.mark.parametrize("pattern", ["tokenizer*", "preprocessor*"])
+def test_missing_processor_files_are_named_and_remedy_works(own_backbone, backbone_directory, run_training, pattern):
+    for path in own_backbone.glob(pattern):
+        path.unlink()
+    with pytest.raises(UserError, match=rf"it has no .*{pattern[:-1]}.*ViltProcessor.from_pretrained\(ORIGINAL\).save"):
+        load_backbone(own_backbone)
+    transformers.ViltProcessor.from_pretrained(backbone_directory).save_pretrained(own_backbone)
+    assert (run_training("--backbone", own_backbone, "--order", "a") / "1-a.pt").exists()
+
+
 def test_tokenizer_larger_than_embedding_table_is_refused_before_any_write(run_training, own_backbone, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(own_backbone)
     tokenizer.add_tokens(["radiograph"])

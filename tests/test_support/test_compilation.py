@@ -58,8 +58,22 @@ def test_compiled_run_matches_eager_with_one_graph(run_training, fresh_compiler,
 
 
 @pytest.mark.parametrize("flags", METHOD_FLAGS, ids=lambda flags: flags[1])
-def test_padding_rows_do_not_affect_method(run_training, eager_encoder, flags):
-    padded_run, eager_run = (run_training(*flags, "--compile", setting, out=setting) for setting in ("on", "off"))
+def test_compiled_path_has_fixed_weight_addresses_and_its_padding_has_no_effect(
+    run_training, get_direct_run, eager_encoder, monkeypatch, flags
+):
+    """torch treats a module's tensors as static inputs of a CUDA graph, and records again whenever one moves."""
+    weights_by_model = {}  # holding each tensor keeps its address from being reused
+
+    def check_addresses(model, *inputs):
+        weights = [weight.detach() for weight in model.vilt.parameters()]
+        first_weights = weights_by_model.setdefault(model, weights)
+        assert [weight.data_ptr() for weight in weights] == [weight.data_ptr() for weight in first_weights]
+        return run_encoder(model, *inputs)
+
+    monkeypatch.setattr(compilation, "compile_function", lambda _: check_addresses)
+    padded_run = run_training(*flags, "--compile", "on")
+    eager_run = get_direct_run(*flags)
+    assert weights_by_model
     assert_same_run(padded_run, eager_run, tolerance=ROUNDING_TOLERANCE)
     torch.testing.assert_close(
         *(torch.load(run / "3-c.pt")["memory"] for run in (padded_run, eager_run)), atol=1e-2, rtol=1e-3
@@ -223,19 +237,3 @@ def test_cudnn_attention_is_disabled_inside_encoder_only(build_second_domain_ste
     with compilation.compile_encoders(step, setting, 1):
         step(batch)
     assert set(backend_states) == {(False, True)} and torch.backends.cuda.cudnn_sdp_enabled()
-
-
-@pytest.mark.parametrize("flags", METHOD_FLAGS, ids=lambda flags: flags[1])
-def test_compiled_encoder_sees_fixed_weight_addresses(run_training, eager_encoder, monkeypatch, flags):
-    """torch treats a module's tensors as static inputs of a CUDA graph, and records again whenever one moves."""
-    weights_by_model = {}  # holding each tensor keeps its address from being reused
-
-    def check_addresses(model, *inputs):
-        weights = [weight.detach() for weight in model.vilt.parameters()]
-        first_weights = weights_by_model.setdefault(model, weights)
-        assert [weight.data_ptr() for weight in weights] == [weight.data_ptr() for weight in first_weights]
-        return run_encoder(model, *inputs)
-
-    monkeypatch.setattr(compilation, "compile_function", lambda _: check_addresses)
-    run_training(*flags, "--order", "a,b", "--compile", "on")
-    assert weights_by_model

@@ -1,6 +1,6 @@
 """The real commands under torchrun, on one, two and three processes."""
 
-import json
+import os
 import signal
 from unittest.mock import Mock
 
@@ -10,16 +10,21 @@ from helpers import (
     ROUNDING_TOLERANCE,
     assert_same_run,
     interrupt_after,
+    parse_flags,
     read_results_json,
+    run_on_ranks,
     run_torchrun,
     write_jsonl,
     write_official_datasets,
 )
 
+import evaluate
 import train
 from extras import joint
 from extras.baselines import METHODS
-from support.distributed import print_once_per_machine
+from storage.log import FLUSH_INTERVALS
+from storage.run import Run
+from support.distributed import init_distributed, print_once_per_machine
 from support.errors import UserError
 
 
@@ -39,8 +44,19 @@ def test_paper_command_runs_on_official_layouts(backbone_directory, tmp_path):
     assert matrices[0] == matrices[1]
 
 
+def run_commands(commands):
+    with init_distributed():
+        for flags in commands:
+            config = parse_flags(flags, [*METHODS, joint.JointStep])
+            if config.method == "joint":
+                joint.train_jointly(config)
+            else:
+                with Run(config) as run:
+                    train.train_sequence(run)
+
+
 @pytest.mark.parametrize("process_count", [2, 3])
-def test_every_method_matches_one_process(run_training, train_flags, tmp_path, process_count):
+def test_every_method_matches_one_process(run_training, get_direct_run, train_flags, tmp_path, process_count):
     """The 37 test samples make two batches, so a third process has none. Half of the runs resume inside an epoch."""
     cases = [["--method", "scd+spd+fkd", "--top-k", "1", "--clip", "0.5"], ["--method", "sft"]]
     cases += [["--method", "scd+lwf+slkd", "--corrupt", "random", "--old-heads", "all"]]
@@ -53,11 +69,9 @@ def test_every_method_matches_one_process(run_training, train_flags, tmp_path, p
         [*train_flags, *case, "--out", str(tmp_path / f"distributed{index}")] for index, case in enumerate(cases)
     ]
     commands.append([*train_flags, "--method", "joint", "--out", str(tmp_path / "distributed-joint")])
-    run_torchrun(process_count, "tests/run_commands.py", json.dumps(commands))
+    run_on_ranks(process_count, run_commands, commands)
     for index, case in enumerate(cases):
-        assert_same_run(
-            tmp_path / f"distributed{index}", run_training(*case, out=f"single{index}"), tolerance=ROUNDING_TOLERANCE
-        )
+        assert_same_run(tmp_path / f"distributed{index}", get_direct_run(*case), tolerance=ROUNDING_TOLERANCE)
     joint.main([*train_flags, "--out", str(tmp_path / "joint")])
     assert_same_run(tmp_path / "distributed-joint", tmp_path / "joint", tolerance=ROUNDING_TOLERANCE)
 
@@ -91,24 +105,29 @@ def test_batch_size_must_divide_among_processes(run_training, monkeypatch):
         run_training()
 
 
+def train_until_rank_1_is_signalled(flush_interval, flags):
+    FLUSH_INTERVALS.update(cpu=flush_interval, cuda=flush_interval)
+    update = train.Step.update
+    remaining_steps = iter(range(9, -99, -1))
+
+    def signal_and_update(*args):
+        if next(remaining_steps) == 0 and os.environ["RANK"] == "1":
+            signal.raise_signal(signal.SIGTERM)
+        update(*args)
+
+    train.Step.update = signal_and_update
+    train.main(argv=flags)
+
+
 @pytest.mark.parametrize("interval, position", [(1, "b at epoch 2, step 2"), (10, "b after its last epoch")])
-def test_sigterm_on_one_rank_saves_and_stops_all(run_training, train_flags, tmp_path, interval, position):
-    (tmp_path / "script.py").write_text(
-        "import os, signal, train, storage.log\n"
-        f"storage.log.FLUSH_INTERVALS.update(cpu={interval}, cuda={interval})\n"
-        "update = train.Step.update\n"
-        "steps = iter(range(9, -99, -1))\n"
-        "def update_and_signal(*args):\n"
-        "    if next(steps) == 0 and os.environ['RANK'] == '1':\n"
-        "        signal.raise_signal(signal.SIGTERM)\n"
-        "    update(*args)\n"
-        "train.Step.update = update_and_signal\n"
-        "train.main()\n"
-    )
-    process = run_torchrun(2, tmp_path / "script.py", *train_flags, "--out", tmp_path / "run", check=False)
-    assert process.stderr.count(f"saved {position}") == 1
+def test_sigterm_on_one_rank_saves_and_stops_all(
+    run_training, get_direct_run, train_flags, tmp_path, interval, position
+):
+    flags = [*train_flags, "--out", str(tmp_path / "run")]
+    _, stderr = run_on_ranks(2, train_until_rank_1_is_signalled, interval, flags, check=False)
+    assert stderr.count(f"saved {position}") == 1
     assert torch.load(tmp_path / "run/resume.pt")["batch_index"] == (interval == 1)
-    assert_same_run(run_training(), run_training(out="uninterrupted"), tolerance=ROUNDING_TOLERANCE)
+    assert_same_run(run_training(), get_direct_run(), tolerance=ROUNDING_TOLERANCE)
 
 
 def test_world_size_without_rank_is_refused(monkeypatch, capsys):
@@ -128,6 +147,7 @@ def test_error_is_printed_where_it_arose_whatever_other_machines_do(capsys, monk
     assert capsys.readouterr().err == "first cause\nsecond cause\nwithout a store\n"
 
 
-def test_recompute_on_two_processes_prints_stored_matrix_once(run_training, run_evaluate):
-    run_directory = run_training("--lr", 0.01)
-    assert run_torchrun(2, "evaluate.py", run_directory, "--recompute").stdout == run_evaluate(run_directory)
+def test_recompute_on_two_processes_prints_stored_matrix_once(get_direct_run, run_evaluate):
+    run_directory = get_direct_run("--lr", 0.01)
+    stdout, _ = run_on_ranks(2, evaluate.main, [str(run_directory), "--recompute"])
+    assert stdout == run_evaluate(run_directory)

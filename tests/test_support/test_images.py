@@ -1,5 +1,6 @@
 """Decoding, resizing, the loader's threads and the cache."""
 
+import io
 import multiprocessing
 import os
 import struct
@@ -83,7 +84,28 @@ def test_16_bit_color_png_is_stretched(tmp_path):
         file.write(b"\x89PNG\r\n\x1a\n")
         for chunk_type, content in chunks:
             PngImagePlugin.putchunk(file, chunk_type, content)
-    assert np.array(open_image(tmp_path / "x.png")).tolist() == [[[0, 0, 0], [255, 51, 0]]]
+    image = Image.open(tmp_path / "x.png")
+    for source in (tmp_path / "x.png", image, image):
+        assert np.array(open_image(source)).tolist() == [[[0, 0, 0], [255, 51, 0]]]
+
+
+@pytest.mark.parametrize("name", ["x.jpg", "x.png", "x.webp", "x.tiff", "x.gif", "x.bmp"])
+def test_lazy_pillow_image_stays_undecoded_and_usable(tmp_path, name):
+    path = write_image(tmp_path / name)
+    expected = open_image(path).tobytes()
+    for image in (Image.open(path), Image.open(io.BytesIO(path.read_bytes()))):
+        assert open_image(image).tobytes() == expected and image._im is None
+        assert image.convert("RGB").tobytes() == expected
+
+
+def test_pillow_image_keeps_its_frame_and_its_edits(tmp_path):
+    first_frame, second_frame = (Image.new("RGB", (2, 2), color) for color in ("red", "blue"))
+    first_frame.save(tmp_path / "x.tiff", save_all=True, append_images=[second_frame])
+    image = Image.open(tmp_path / "x.tiff")
+    image.seek(1)
+    assert open_image(image).getpixel((0, 0)) == (0, 0, 255)
+    image.putpixel((0, 0), (1, 2, 3))
+    assert open_image(image).getpixel((0, 0)) == (1, 2, 3)
 
 
 @pytest.mark.parametrize("name", ["x.jpg", "x.png", "x.webp", "x.tiff", "ascii-resolution.jpg"])
@@ -114,8 +136,8 @@ def test_image_above_pixel_limit_is_refused(tmp_path, monkeypatch, limit):
         open_image(write_image(tmp_path / "big.png"))
 
 
-def test_weights_do_not_depend_on_workers_or_cache(run_training):
-    expected_run = run_training(out="expected")
+def test_weights_do_not_depend_on_workers_or_cache(run_training, get_direct_run):
+    expected_run = get_direct_run()
     assert_same_run(run_training("--workers", 2, "--cache-gb", 0), expected_run)
     assert_same_run(run_training("--workers", 3, "--cache-gb", 2e-5, out="small cache"), expected_run)
 
