@@ -16,7 +16,13 @@ from typing import Any
 import numpy as np
 
 from extras.explain import pictures
-from extras.explain.measurements import check_is_sequential, find_later_domain, inspect_domain, measure_attention
+from extras.explain.measurements import (
+    check_is_sequential,
+    find_later_domain,
+    inspect_domain,
+    is_joint_run,
+    measure_attention,
+)
 from extras.plotting import Axes, Figure, add_legend, get_line_style, write_figure
 from storage.comparison import compute_reference_accuracies, find_references, group_by_order, group_by_settings
 from storage.results import Results, read_finished_runs, read_results
@@ -43,7 +49,7 @@ def expand_to_matrix(accuracies: Sequence[float]) -> list[Sequence[float]]:
 
 
 def get_matrix(run: Results) -> list[Sequence[float]]:
-    return expand_to_matrix(run["accuracy"][0]) if run.is_joint else run["accuracy"]
+    return expand_to_matrix(run["accuracy"][0]) if is_joint_run(run) else run["accuracy"]
 
 
 def read_runs_and_references(args: argparse.Namespace) -> tuple[list[Results], list[Results]]:
@@ -62,7 +68,7 @@ def plot_through_sequence(args: argparse.Namespace, reduce_row: Callable[[Any], 
         order = runs[0]["order"]
         for name, group in group_by_settings(runs).items():
             curves = [list(map(reduce_row, get_matrix(run))) for run in group]
-            plot_mean(axes, order, curves, name, is_bound=group[0].is_joint)
+            plot_mean(axes, order, curves, name, is_bound=is_joint_run(group[0]))
         if reference_runs:
             accuracies = compute_reference_accuracies(find_references(reference_runs, runs, "test"))
             plot_mean(axes, order, [list(map(reduce_row, expand_to_matrix(accuracies)))], "Reference", is_bound=True)
@@ -90,7 +96,7 @@ def plot_retention(args: argparse.Namespace) -> Figure:
         for matrix in map(get_matrix, group):
             changes = [[matrix[i + lag][i] - matrix[i][i] for i in range(len(matrix) - lag)] for lag in lags]
             curves.append([float(np.mean(values)) for values in changes])
-        plot_mean(axes, lags, curves, name, is_bound=group[0].is_joint)
+        plot_mean(axes, lags, curves, name, is_bound=is_joint_run(group[0]))
     if reference_runs:
         plot_mean(axes, lags, [[0] * len(lags)], "Reference", is_bound=True)
     axes.set(xlabel="domains learned since", ylabel="change in test accuracy (points)", xticks=lags)

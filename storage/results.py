@@ -41,11 +41,6 @@ class Results(dict[str, Any]):
         return self["order"][: len(self["accuracy"][-1])] if self["accuracy"] else []
 
     @property
-    def is_joint(self) -> bool:
-        """Whether the run learned several domains at once, so that its matrix has one row."""
-        return len(self["accuracy"][0]) > 1
-
-    @property
     def settings(self) -> dict[str, Any]:
         return {key: self[key] for key in TOP_LEVEL_SETTINGS} | self["settings"]
 

@@ -55,8 +55,13 @@ class Example(NamedTuple):
     drk: Tensor  # (2, A − C) Eq. 8 at β, likewise
 
 
+def is_joint_run(results: Results) -> bool:
+    """Return whether the run learned several domains at once, so that its matrix has one row."""
+    return len(results["accuracy"][0]) > 1
+
+
 def check_is_sequential(results: Results) -> None:
-    if results.is_joint:
+    if is_joint_run(results):
         raise UserError(f"{results.directory} is a joint run, which has no sequence of domains and no teacher")
 
 

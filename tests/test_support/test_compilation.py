@@ -90,6 +90,15 @@ def test_encoder_hooks_see_no_padding_rows(build_second_domain_step, model, eage
     assert row_counts == [sum(batch.token_counts)]
 
 
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_every_kind_of_module_hook_prevents_compilation(model, kind):
+    layer = model.vilt.pooler.dense
+    layer.weight.register_hook(torch.zeros_like)  # a parameter's hook runs outside the compiled function
+    assert not compilation.must_run_eagerly(model.vilt)
+    getattr(layer, f"register_{kind}_hook")(Mock())
+    assert compilation.must_run_eagerly(model.vilt)
+
+
 def compute_reference_varlen_attention(query, key, value, query_offsets, key_offsets, max_query_count, max_key_count):
     """varlen_attn on any device, with assertions for the preconditions that its CUDA kernel does not check."""
     token_counts = query_offsets.diff().tolist()
