@@ -134,7 +134,7 @@ def format_mean(values: Sequence[float]) -> str:
 def print_report(matrices: Sequence[Matrix], logs: Sequence[Log]) -> None:
     """Print the means over the seeds, each of which has one matrix and one log."""
     for t, rows in enumerate(zip(*matrices, strict=True)):
-        print(f"  after domain {t + 1}:", *(f"{accuracy:5.1f}" for accuracy in torch.tensor(rows).mean(dim=0)))
+        print(f"  after domain {t + 1}:", *(f"{mean(accuracies):5.1f}" for accuracies in zip(*rows, strict=True)))
     steps = [values for log in logs for values in log]
     means = [f"{name} {mean(values[name] for values in steps):.3g}" for name in steps[0]]
     print(f"  mean over the steps after domain 1, without weights: {', '.join(means)}")

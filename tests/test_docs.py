@@ -50,6 +50,22 @@ def test_walkthrough_fails_when_equation_changes(monkeypatch, capsys, equation):
     assert run_examples("walkthrough.md").failed and "Traceback" not in capsys.readouterr().out
 
 
+def test_each_exercise_edits_one_location_and_still_runs(monkeypatch):
+    exercises = (PROJECT_DIRECTORY / "docs/walkthrough.md").read_text(encoding="utf-8").partition("## 9. Exercises")[2]
+    edits = re.findall(r"[Cc]hange `(.*?)` to\s+`(.*?)`", exercises)
+    sources = [(PROJECT_DIRECTORY / name).read_text(encoding="utf-8") for name in ("losses.py", "extras/minimal.py")]
+    logs = []
+    for old_text, new_text in [("STEP_COUNT = ", "STEP_COUNT = "), *edits]:
+        assert "".join(sources).count(old_text) == 1
+        for name, source in zip(("losses", "minimal"), sources, strict=True):
+            module = types.ModuleType(name)
+            exec(source.replace(old_text, new_text), vars(module))
+            monkeypatch.setitem(sys.modules, name, module)
+        module.STEP_COUNT = 20
+        logs.append(module.learn_domains(use_scd=True, seed=0)[1])
+    assert len(edits) == 5 and all(log != logs[0] for log in logs[1:])
+
+
 def test_python_example_prints_an_answer(run_training, data_directory, tmp_path, monkeypatch, capsys):
     (example,) = re.findall(r"```python\n(.*?)```", (PROJECT_DIRECTORY / "docs/running.md").read_text(), re.DOTALL)
     run_training("--order", "a", out="runs/x")

@@ -109,8 +109,9 @@ def test_toy_is_drawn_again_only_by_other_code(tmp_path, monkeypatch):
 
 
 def test_minimal_example_runs_beside_losses_alone(tmp_path):
-    for name in ("losses.py", "extras/minimal.py"):
-        shutil.copy(PROJECT_DIRECTORY / name, tmp_path)
+    shutil.copy(PROJECT_DIRECTORY / "losses.py", tmp_path)
+    source = (PROJECT_DIRECTORY / "extras/minimal.py").read_text(encoding="utf-8")
+    (tmp_path / "minimal.py").write_text(re.sub(r"STEP_COUNT = \d+", "STEP_COUNT = 100", source), encoding="utf-8")
     output = run_python("minimal.py", "--seeds", 2, cwd=tmp_path, env=ENV | {"PYTHONPATH": ""}).stdout
     assert output.count("after domain 3:") == 2 and re.search(r"scdl 0\.\d+, scdf .*, scdc .*, alpha [1-3]\.", output)
     sft_forgetting, scd_forgetting = map(float, re.findall(r"forgetting ([\d.]+)", output))
