@@ -235,11 +235,11 @@ class Run:
             try:
                 step.load_state_dict(state.pop("step"))
                 optimizer.load_state_dict(state.pop("optimizer"))
-            except RuntimeError, ValueError:  # other keys, shapes or trainable parameters
+            except (RuntimeError, ValueError) as error:  # other keys, shapes or trainable parameters
                 raise UserError(
                     f"{self.directory / 'resume.pt'} has other parameters than --method {self.args.method} creates: "
                     "finish the domain with the method that began it, or delete that file to restart the domain"
-                ) from None
+                ) from error
             self.restore_memory_and_log(state)
             self.train_seconds = state["seconds"]
             step_count = state["epoch"] * steps_per_epoch + state["batch_index"]

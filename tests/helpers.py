@@ -28,6 +28,8 @@ ORDER = ["a", "b", "c"]
 ROUNDING_TOLERANCE = 1e-3  # of the size of the update
 CUDA_BF16_TOLERANCE = 2e-2
 ENV = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(PROJECT_DIRECTORY)}
+VILT_MODULES = [f"transformers.models.vilt.{name}_vilt" for name in ("modeling", "processing", "image_processing_pil")]
+PRELOADED_MODULES = ["pytest", "train", "torch._dynamo", "transformers.models.auto.tokenization_auto", *VILT_MODULES]
 
 
 def write_image(path, size=(24, 24), seed=0, mode="RGB"):
@@ -143,14 +145,14 @@ def run_rank(variables, output_directory, function, args):
     function(*args)
 
 
-def run_on_ranks(process_count, function, *args, check=True):
+def run_on_ranks(process_count, function, *args, exit_code=0):
     """Call `function` in processes with torchrun's variables, and return their stdout and their stderr.
 
     They are forked from a server that has imported the libraries, which takes torchrun's processes several seconds.
     """
     require_devices(process_count)
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["train", "transformers.models.vilt.modeling_vilt", "torch._dynamo"])
+    context.set_forkserver_preload(PRELOADED_MODULES)
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     shared_variables = {"WORLD_SIZE": process_count, "LOCAL_WORLD_SIZE": process_count, "GROUP_RANK": 0}
@@ -166,7 +168,7 @@ def run_on_ranks(process_count, function, *args, check=True):
             process.join(timeout=280)
             process.kill()
         stdout, stderr = (Path(output_directory, name).read_text() for name in ("stdout", "stderr"))
-    assert not check or all(process.exitcode == 0 for process in processes), stderr
+    assert all(process.exitcode == exit_code for process in processes), stderr
     return stdout, stderr
 
 

@@ -78,7 +78,8 @@ def test_python_example_prints_an_answer(run_training, data_directory, tmp_path,
 
 def test_links_lead_to_files_and_headings():
     for page in [*PROJECT_DIRECTORY.glob("*.md"), *PROJECT_DIRECTORY.glob("docs/*.md")]:
-        for name, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+        text = re.sub(r"`[^`\n]+`", "", page.read_text(encoding="utf-8"))  # heads[k](f) is no link
+        for name, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", text):
             target = page.parent / name if name else page
             assert target.exists(), (page.name, name)
             if anchor:

@@ -54,12 +54,13 @@ def test_documented_method_runs(train_flags, tmp_path, monkeypatch, example_inde
 
 
 def test_imports_run_one_way():
+    """The syntax is that of Python 3.12, which many GPU images still have."""
     layers = ["support", "data", "model", "storage", "evaluate", "train", "extras"]
     for path in [
         *PROJECT_DIRECTORY.glob("*.py"),
         *(path for name in layers for path in PROJECT_DIRECTORY.glob(f"{name}/**/*.py")),
     ]:
-        nodes = list(ast.walk(ast.parse(path.read_text())))
+        nodes = list(ast.walk(ast.parse(path.read_text(), feature_version=(3, 12))))
         names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
         names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
         packages = {name.split(".")[0] for name in names}

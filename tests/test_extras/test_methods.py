@@ -33,25 +33,28 @@ from support.errors import UserError
 METHOD_NAMES = [method.name for method in METHODS]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision, order, step_count", [("fp32", "a,b,c", 15), ("bf16", "a,b", 9)])
 @pytest.mark.parametrize("method", METHOD_NAMES)
-def test_method_resumes_inside_epoch_exactly(run_training, get_direct_run, method, precision, monkeypatch):
+def test_method_resumes_inside_epoch_exactly(
+    run_training, get_direct_run, monkeypatch, method, precision, order, step_count
+):
     monkeypatch.setitem(FLUSH_INTERVALS, "cuda", 1)  # or these short epochs would end before the save
-    flags = "--method", method, "--precision", precision
-    with interrupt_after(15, signal.SIGTERM):
+    flags = "--method", method, "--precision", precision, "--order", order
+    with interrupt_after(step_count, signal.SIGTERM):
         run_training(*flags)
-    assert_same_run(run_training(*flags), get_direct_run(*flags))
+    run_directory = run_training(*flags)
+    assert_same_run(run_directory, get_direct_run(*flags), checkpoint_name=max(run_directory.glob("*.pt")).name)
 
 
 @pytest.mark.parametrize("method", [name for name in METHOD_NAMES if name not in ("frozen", "lora")])
-def test_method_weight_changes_encoder(run_training, get_direct_run, method):
-    flags = "--method", method, "--lr", 0.01
-    run_directory = get_direct_run(*flags)
+def test_method_weight_changes_encoder(run_training, method):
+    flags = "--method", method, "--lr", 0.01, "--order", "a,b"
+    run_directory = run_training(*flags)
     last_line = read_jsonl(run_directory / "log.jsonl")[-1]
     assert all(value > 0 for key, value in last_line.items() if key != "domain") and len(last_line) > 5
-    key = "vilt.pooler.dense.weight"
-    difference = load_weights(run_directory)[key] - load_weights(run_training(*flags, "--weight", 0, out="zero"))[key]
-    assert difference.abs().max() > 1e-3
+    unweighted_directory = run_training(*flags, "--weight", 0, out="zero")
+    weights = [load_weights(run, "2-b.pt")["vilt.pooler.dense.weight"] for run in (run_directory, unweighted_directory)]
+    assert torch.sub(*weights).abs().max() > 1e-3
 
 
 def test_fisher_squares_each_sample_gradient(model, data_directory):

@@ -18,7 +18,7 @@ from helpers import (
     read_all_files,
     read_jsonl,
     read_results_json,
-    run_python,
+    run_on_ranks,
 )
 
 import train
@@ -141,14 +141,17 @@ def test_abort_at_every_write_loses_nothing(
     assert_same_run(log_path.parent, uninterrupted_run, checkpoint_name="2-b.pt")
 
 
+def train_until_killed(flags):
+    update = train.Step.update
+    remaining_steps = iter(range(10, -1, -1))
+    train.Step.update = lambda *args: update(*args) if next(remaining_steps) else os.kill(os.getpid(), signal.SIGKILL)
+    train.main(argv=flags)
+
+
 def test_resume_after_sigkill_matches_uninterrupted_run(run_training, get_direct_run, train_flags, tmp_path):
     """The killed process held the lock."""
-    script = (
-        "import os, train; update = train.Step.update; steps = iter(range(10, -1, -1));"
-        "train.Step.update = lambda *args: update(*args) if next(steps) else os.kill(os.getpid(), 9); train.main()"
-    )
-    process = run_python("-c", script, *train_flags, "--workers", 2, "--out", tmp_path / "run", check=False)
-    assert process.returncode == -signal.SIGKILL
+    flags = [*train_flags, "--workers", "2", "--out", str(tmp_path / "run")]
+    run_on_ranks(1, train_until_killed, flags, exit_code=-signal.SIGKILL)
     assert torch.load(tmp_path / "run/resume.pt")["stage"] == 2
     assert_same_run(run_training(), get_direct_run())
 

@@ -176,7 +176,10 @@ def test_non_finite_last_update_is_never_saved(run_training, monkeypatch, tmp_pa
 
 
 @pytest.mark.parametrize("step_count, size_limit, name", [(10, 40_000, "resume.pt"), (0, 2000, "backbone")])
-def test_full_disk_is_reported_and_loses_nothing(run_training, get_direct_run, tmp_path, step_count, size_limit, name):
+def test_full_disk_is_reported_and_loses_nothing(
+    run_training, get_direct_run, tmp_path, capsys, step_count, size_limit, name
+):
+    """capsys keeps the output out of pytest's capture file, to which the size limit applies too."""
     with interrupt_after(step_count):
         run_training()
     original_checkpoints = {path: path.read_bytes() for path in tmp_path.glob("run/*.pt")}

@@ -1,5 +1,6 @@
 """The real commands under torchrun, on one, two and three processes."""
 
+import functools
 import os
 import signal
 from unittest.mock import Mock
@@ -86,17 +87,18 @@ def test_each_test_sample_counts_once_and_every_flag_is_stored(backbone_director
     flags = [text for key, value in expected.items() for text in (f"--{key.replace('_', '-')}", value)]
     flags += ["--order", "a", "--method", "ewc", "--seed", 3, "--train-limit", 7, "--test-limit", 8]
     flags += ["--workers", 1, "--cache-gb", 1, "--compile", "off"]
-    run_torchrun(3, "-m", "extras.baselines", *flags, "--out", tmp_path / "run")
-    results = read_results_json(tmp_path / "run")
-    assert results["accuracy"] == [[20]] and results["seed"] == 3
-    assert results["settings"] == expected | {"train_limit": [7], "test_limit": [8], "data_rules": 3}
+    run_torchrun(1, "-m", "extras.baselines", *flags, "--out", tmp_path / "1")
+    run_on_ranks(3, run_commands, [[*flags, "--out", tmp_path / "3"]])
+    for results in (read_results_json(tmp_path / name) for name in "13"):
+        assert results["accuracy"] == [[20]] and results["seed"] == 3
+        assert results["settings"] == expected | {"train_limit": [7], "test_limit": [8], "data_rules": 3}
 
 
 def test_error_on_one_rank_stops_all_with_one_message(train_flags, tmp_path):
     (tmp_path / "file").touch()  # only rank 0 writes, so only it fails
-    process = run_torchrun(2, "train.py", *train_flags, "--out", tmp_path / "file/run", check=False)
-    assert process.returncode != 0 and process.stderr.count(f"error: {tmp_path / 'file/run'}: Not a directory") == 1
-    assert 'train.py", line' not in process.stderr
+    flags = [*train_flags, "--out", str(tmp_path / "file/run")]
+    _, stderr = run_on_ranks(2, functools.partial(train.main, argv=flags), exit_code=1)
+    assert stderr.count(f"error: {tmp_path / 'file/run'}: Not a directory") == 1 and "Traceback" not in stderr
 
 
 def test_batch_size_must_divide_among_processes(run_training, monkeypatch):
@@ -124,7 +126,7 @@ def test_sigterm_on_one_rank_saves_and_stops_all(
     run_training, get_direct_run, train_flags, tmp_path, interval, position
 ):
     flags = [*train_flags, "--out", str(tmp_path / "run")]
-    _, stderr = run_on_ranks(2, train_until_rank_1_is_signalled, interval, flags, check=False)
+    _, stderr = run_on_ranks(2, train_until_rank_1_is_signalled, interval, flags, exit_code=128 + signal.SIGTERM)
     assert stderr.count(f"saved {position}") == 1
     assert torch.load(tmp_path / "run/resume.pt")["batch_index"] == (interval == 1)
     assert_same_run(run_training(), get_direct_run(), tolerance=ROUNDING_TOLERANCE)
