@@ -52,7 +52,7 @@ def test_walkthrough_fails_when_equation_changes(monkeypatch, capsys, equation):
 
 def test_each_exercise_edits_one_location_and_still_runs(monkeypatch):
     exercises = (PROJECT_DIRECTORY / "docs/walkthrough.md").read_text(encoding="utf-8").partition("## 9. Exercises")[2]
-    edits = re.findall(r"[Cc]hange `(.*?)` to\s+`(.*?)`", exercises)
+    edits = re.findall(r"[Cc]hange\s+`(.*?)`\s+to\s+`(.*?)`", exercises)
     sources = [(PROJECT_DIRECTORY / name).read_text(encoding="utf-8") for name in ("losses.py", "extras/minimal.py")]
     logs = []
     for old_text, new_text in [("STEP_COUNT = ", "STEP_COUNT = "), *edits]:
