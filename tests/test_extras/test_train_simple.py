@@ -13,6 +13,7 @@ from helpers import (
     parse_table,
     read_all_files,
     read_jsonl,
+    read_split,
     run_on_ranks,
     write_image,
     write_jsonl,
@@ -20,7 +21,10 @@ from helpers import (
 
 import losses
 import train
+from data import build_samples
 from extras import train_simple
+from extras.stock_vilt import load_stock_vilt
+from model import corrupt_tokens
 
 # These move the student far enough for every term to be nonzero.
 FLAGS = "--order a,b,c --epochs 3 --batch-size 6 --top-k 1 --lr 0.02 --seed 1 --train-limit 18,all,all --test-limit 35"
@@ -96,6 +100,19 @@ def test_terms_and_matrix_match_train_py(run_simple, run_full, run_evaluate, lar
     for name in ("1-a.pt", "2-b.pt", "3-c.pt"):
         weights, expected_weights = (load_weights(path, name) for path in (tmp_path / "simple", run_directory))
         torch.testing.assert_close(weights, expected_weights, atol=1e-3, rtol=0)
+
+
+def test_corrupted_feature_matches_train_py_at_any_top_k(common_flags, backbone_directory, data_directory, model):
+    split = read_split(data_directory / "a", "train")
+    sample_indices = torch.arange(6)
+    tokens = model.embed_batch(build_samples(split, model.processor).load_batch(sample_indices).to(model.device))
+    _, attention = model.encode(tokens)
+    vilt, processor = load_stock_vilt(backbone_directory)
+    batch = train_simple.load_batch(processor, split, sample_indices).to(model.device)
+    for top_k in (0, 8, 1000):
+        expected, _ = model.encode(corrupt_tokens(tokens, attention, top_k))
+        _, f_dot = train_simple.run_student(train_simple.Model(vilt).to(model.device), batch, top_k)
+        torch.testing.assert_close(f_dot, expected)
 
 
 def run_with_large_adam_epsilon(main, flags):
