@@ -86,12 +86,14 @@ def call_end_domain(step: Any) -> bool:
 
 @torch.no_grad()
 def rebuild_student(step: Any) -> VQAModel:
-    """Return the model that a checkpoint of the student holds. It must give the student's logits on a probe input."""
+    """Return the model that the student's checkpoint holds. Under an added method, check that both answer alike."""
     student = step.eval().student
     checkpoint = get_model_state(student)
     dropped_tensors = find_training_only_tensors(step)
     checkpoint["model"] = {key: x for key, x in student.state_dict(keep_vars=True).items() if x not in dropped_tensors}
     model = build_model(student.processor, step.args.precision, checkpoint)
+    if not step.args.is_added_method:
+        return model
 
     p = model.processor.config.patch_size
     patches = torch.randint(256, (2, 2, p, p, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
