@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -153,10 +152,9 @@ def run_on_ranks(process_count, function, *args, exit_code=0):
     require_devices(process_count)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED_MODULES)
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # it outlives the ranks
     shared_variables = {"WORLD_SIZE": process_count, "LOCAL_WORLD_SIZE": process_count, "GROUP_RANK": 0}
-    shared_variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    shared_variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
     with tempfile.TemporaryDirectory() as output_directory:
         processes = []
         for rank in range(process_count):
