@@ -35,8 +35,9 @@ def open_image_file(source: ImageSource) -> Iterator[Image.Image]:
     """Open a file, or a copy of a Pillow image. Any failure to decode it inside the block is a UserError."""
     try:
         with copy_image(source) if isinstance(source, Image.Image) else Image.open(source) as image:
-            if Image.MAX_IMAGE_PIXELS and image.width * image.height > Image.MAX_IMAGE_PIXELS:
-                raise ValueError(f"{image.width}x{image.height} exceeds limit of {Image.MAX_IMAGE_PIXELS} pixels")
+            pixel_limit = Image.MAX_IMAGE_PIXELS if image.format else None  # a copy of decoded pixels has no format
+            if pixel_limit and image.width * image.height > pixel_limit:
+                raise ValueError(f"{image.width}x{image.height} exceeds limit of {pixel_limit} pixels")
             yield image
     except Exception as error:  # decoders raise many types
         raise UserError(f"cannot read image {source}: {error}") from None

@@ -5,11 +5,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-WEIGHTS_LOCK = threading.RLock()  # while one thread has offsets applied, no other may use the weights
+LOCK_BY_MODULE = WeakKeyDictionary[nn.Module, Any]()  # while a module has offsets applied, other threads must wait
 
 
 class Offset(nn.ParameterList):
@@ -42,7 +43,7 @@ class Offsets(nn.ModuleDict):
     @contextmanager
     def apply_to(self, module: nn.Module) -> Iterator[None]:
         """Inside the block, each named parameter of `module` is replaced by its sum with the offset."""
-        with WEIGHTS_LOCK, ExitStack() as stack:
+        with LOCK_BY_MODULE.setdefault(module, threading.RLock()), ExitStack() as stack:
             for key, offset in self.items():
                 assert isinstance(offset, Offset)
                 *path, name = key.split("/")

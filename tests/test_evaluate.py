@@ -1,5 +1,6 @@
 """Scores, the matrix, Table 1, the summary over orders, and answering one question."""
 
+import copy
 import io
 import json
 import operator
@@ -315,6 +316,14 @@ def test_threads_get_serial_answers_under_offsets(build_second_domain_step, mode
     with ThreadPoolExecutor(3) as executor:
         assert list(executor.map(answer_question, "abb" * 20)) == expected * 20
     assert all(map(operator.is_, model.parameters(), parameters))
+
+
+def test_threads_wait_only_for_same_model(model, tmp_path):
+    model.add_head("a", ["x"])
+    other_model = copy.deepcopy(model)
+    arguments = "a", [write_image(tmp_path / "x.png")], ["what"]
+    with ThreadPoolExecutor(1) as executor, model.apply_offsets(0):
+        assert executor.submit(evaluate.answer_questions, other_model, *arguments).result(timeout=20) == [{"x": 1}]
 
 
 def test_outputs_for_one_answer_are_summed(model, tmp_path):

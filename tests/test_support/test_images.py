@@ -136,6 +136,16 @@ def test_image_above_pixel_limit_is_refused(tmp_path, monkeypatch, limit):
         open_image(write_image(tmp_path / "big.png"))
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_pixel_limit_applies_only_to_pillow_image_that_is_not_decoded(tmp_path, monkeypatch):
+    image = Image.open(write_image(tmp_path / "big.png"))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 400)
+    with pytest.raises(UserError, match="exceeds limit"):
+        open_image(image)
+    image.load()
+    assert open_image(image).tobytes() == image.tobytes()
+
+
 def test_weights_do_not_depend_on_workers_or_cache(run_training, get_direct_run):
     expected_run = get_direct_run()
     assert_same_run(run_training("--workers", 2, "--cache-gb", 0), expected_run)
