@@ -279,9 +279,9 @@ def train_domain(student: VQAModel, samples: Samples, run: Run) -> VQAModel:
     run_teacher(step)
     train_epochs(step, run)
     seed_generator(args.seed, step.t, args.epochs + 1)
-    has_changed_weights = method_checks.call_end_domain(step)  # does nothing in the paper's methods
+    method_checks.call_end_domain(step, run.results)  # does nothing in the paper's methods
     student = method_checks.rebuild_student(step)
-    run.save_checkpoint(student, has_changed_weights)
+    run.save_checkpoint(student)
     return student
 
 

@@ -70,28 +70,29 @@ def check_answer_parameters(step: Any, terms: dict[str, Tensor]) -> None:
         )
 
 
-def call_end_domain(step: Any) -> bool:
-    """Call `step.end_domain`, which must leave no new hook. Returns whether it changed the student's weights."""
+def call_end_domain(step: Any, results: dict[str, Any]) -> None:
+    """Call `step.end_domain`, which must leave no new hook. A first domain whose weights it changes is not plain."""
     student = step.student
     hook_ids = find_hook_ids([*student.modules(), *student.parameters()])
-    checksum = compute_weight_checksum(student.parameters())
+    is_plain_first_domain = step.t == 0 and results["plain_first_domain"]
+    checksum = compute_weight_checksum(student.parameters()) if is_plain_first_domain else None
     step.end_domain()
     if find_hook_ids([*student.modules(), *student.parameters()]) - hook_ids:
         raise UserError(
             f"end_domain of --method {step.args.method} adds a hook, which no checkpoint holds: register it in "
             "__init__, from tensors in self.memory, and repeat the command, which continues after the last epoch"
         )
-    return compute_weight_checksum(student.parameters()) != checksum
+    if is_plain_first_domain:
+        results["plain_first_domain"] = compute_weight_checksum(student.parameters()) == checksum
 
 
 @torch.no_grad()
 def rebuild_student(step: Any) -> VQAModel:
     """Return the model that the student's checkpoint holds. Under an added method, check that both answer alike."""
     student = step.eval().student
-    checkpoint = get_model_state(student)
     dropped_tensors = find_training_only_tensors(step)
-    checkpoint["model"] = {key: x for key, x in student.state_dict(keep_vars=True).items() if x not in dropped_tensors}
-    model = build_model(student.processor, step.args.precision, checkpoint)
+    weights = {key: x for key, x in student.state_dict(keep_vars=True).items() if x not in dropped_tensors}
+    model = build_model(student.processor, step.args.precision, get_model_state(student) | {"model": weights})
     if not step.args.is_added_method:
         return model
 

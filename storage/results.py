@@ -45,7 +45,8 @@ class Results(dict[str, Any]):
         return {key: self[key] for key in TOP_LEVEL_SETTINGS} | self["settings"]
 
     def set_settings(self, settings: dict[str, Any]) -> None:
-        self.update({key: settings.pop(key) for key in TOP_LEVEL_SETTINGS}, settings=settings)
+        self.update({key: settings[key] for key in TOP_LEVEL_SETTINGS})
+        self["settings"] = {key: value for key, value in settings.items() if key not in TOP_LEVEL_SETTINGS}
 
 
 def write_run_file(path: Path, content: dict[str, Any]) -> None:

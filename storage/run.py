@@ -137,7 +137,7 @@ class Run:
         if self.remaining_domains or drops_domains:
             self.results.set_settings(get_settings(self.args))
             self.results["defaults"] = get_defaults(self.args)
-        if self.learned_count == 0:  # `save_checkpoint` resets this if `end_domain` changes the weights
+        if self.learned_count == 0:  # `call_end_domain` resets this if `end_domain` changes the weights
             self.results["plain_first_domain"] = not find_first_domain_change(self.args.step_class)
         if drops_domains:
             self.log.byte_count = read_checkpoint(self.results, len(self.args.order))["log_bytes"]
@@ -199,10 +199,8 @@ class Run:
                 self.results["checksums"]["processor"] = compute_processor_checksum(self.directory / "backbone")
         self.start_time = time.perf_counter()
 
-    def save_checkpoint(self, model: VQAModel, end_domain_changed_weights: bool = False) -> None:
+    def save_checkpoint(self, model: VQAModel) -> None:
         self.train_seconds += time.perf_counter() - self.start_time
-        if self.learned_count == 0 and end_domain_changed_weights:
-            self.results["plain_first_domain"] = False
         self.write_state(get_checkpoint_path(self.results, len(model.heads)).name, get_model_state(model))
         method_tensors = [*self.memory.values(), *model.offsets.parameters()]
         self.results["method_bytes"] = sum(tensor.nbytes for tensor in method_tensors)

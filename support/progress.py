@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from tqdm import tqdm
 
@@ -45,10 +45,7 @@ class Progress:
 
 
 def show_progress[T](items: Iterable[T], description: str, total: int) -> Iterator[T]:
-    progress = Progress(total)
-    try:
+    with closing(Progress(total)) as progress:
         for step_count, item in enumerate(items, start=1):
             yield item
             progress.update(step_count, description)
-    finally:
-        progress.close()
