@@ -8,7 +8,6 @@ import contextlib
 import io
 import itertools
 import shlex
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -39,18 +38,17 @@ SOURCE_PATTERNS += ["extras/demo.py", "extras/toy.py", "extras/methods/*.py"]
 CHECKSUM_FILE = "source_checksum.txt"  # in a run's directory
 
 
-def compute_source_checksum() -> str:
-    """Identify the code that a run's results depend on."""
+def list_source_files() -> list[Path]:
+    """Return the files that a run's results depend on."""
     project_directory = Path(train.__file__).parent
-    paths = sorted(path for pattern in SOURCE_PATTERNS for path in project_directory.glob(pattern))
-    return f"{zlib.crc32(b''.join(path.read_bytes() for path in paths)):08x}"
+    return sorted(path for pattern in SOURCE_PATTERNS for path in project_directory.glob(pattern))
 
 
 def prepare_run_directory(directory: Path, source_checksum: str) -> None:
     """Move away a toy run that other code began, and mark `directory` as belonging to this code."""
     checksum_path = directory / CHECKSUM_FILE
     if (directory / "results.json").exists():
-        if checksum_path.exists() and checksum_path.read_text() == source_checksum:
+        if toy.has_checksum(checksum_path, source_checksum):
             print(f"\n{directory} is a run of this same code: its finished domains are not trained again", flush=True)
             return
         if not set(read_results_file(directory)["order"]) <= set(toy.DOMAINS):
@@ -101,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             flags = [*toy_flags, *TOY_WEIGHT_FLAGS.get(method, []), *train_flags, *method_flags]
             configs.append(parse_config(flags, train.Step, baselines.METHODS))
 
-        source_checksum = compute_source_checksum()  # now, since the user may edit the code while it runs
+        source_checksum = toy.compute_source_checksum(list_source_files())  # now, since the user may edit them later
         torch.set_num_threads(1)  # more threads sum in another order, which changes the results, and are no faster
         toy.write_toy(args.out / "toy")
         print("Accuracy (%) on toy domains, tuned to show the effect. These are not the paper's figures.", flush=True)

@@ -13,6 +13,7 @@ import random
 import re
 import shlex
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -138,11 +139,19 @@ def write_backbone(directory: Path, shortest_edge: int = IMAGE_SIZE, **sizes: An
     images.save_pretrained(directory)
 
 
+def compute_source_checksum(paths: Iterable[Path]) -> str:
+    return f"{zlib.crc32(b''.join(path.read_bytes() for path in paths)):08x}"
+
+
+def has_checksum(marker_path: Path, source_checksum: str) -> bool:
+    return marker_path.exists() and marker_path.read_text() == source_checksum
+
+
 def write_toy(directory: Path) -> None:
     """Draw the toy, unless this version of the file has drawn it in `directory`."""
     marker_path = directory / "complete"
-    source_checksum = f"{zlib.crc32(Path(__file__).read_bytes()):08x}"
-    if not marker_path.exists() or marker_path.read_text() != source_checksum:
+    source_checksum = compute_source_checksum([Path(__file__)])
+    if not has_checksum(marker_path, source_checksum):
         marker_path.unlink(missing_ok=True)
         for domain in DOMAINS:
             write_domain(directory / "data", domain)
