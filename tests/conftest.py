@@ -7,6 +7,7 @@ import hashlib
 import json
 import shutil
 import signal
+from pathlib import Path
 
 import filelock
 import pytest
@@ -32,18 +33,26 @@ if hasattr(signal, "SIGHUP"):
 
 TRAIN_FLAGS = "--order a,b,c --epochs 2 --batch-size 6 --top-k 2 --top-c 2 --precision fp32 --workers 0"
 
+gc.set_threshold(100_000)
 torch.set_num_threads(1)
+if not torch.cuda.is_available():  # torch's function also formats a stack trace for each absent kind of accelerator
+    torch.manual_seed = torch.default_generator.manual_seed
 torch.backends.cudnn.allow_tf32 = False  # for stock ViLT's convolution, which float32 results are compared with
 
 
 @pytest.fixture(scope="session", autouse=True)
-def freeze_imported_objects():
-    """Training collects garbage after each domain, which is slow if it must visit all of torch and transformers."""
+def import_model_classes():
+    """So that the first test freezes their modules too."""
     for name in ("ViltModel", "ViltProcessor", "ViltImageProcessorPil", "AutoTokenizer"):
         getattr(transformers, name)
+
+
+@pytest.fixture(autouse=True)
+def freeze_earlier_objects():
+    """Training collects garbage after each domain, which is slow if it must visit all of torch and transformers."""
     gc.freeze()
     yield
-    gc.unfreeze()
+    gc.collect()
 
 
 @pytest.fixture(autouse=True)
@@ -61,21 +70,30 @@ def flush_interval(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def backbone_directory(tmp_path_factory):
+    """For whole runs: two layers, since the last has a forward pass of its own."""
     directory = tmp_path_factory.mktemp("backbone")
+    toy.write_backbone(directory, hidden_size=16, intermediate_size=32, num_hidden_layers=2)
+    return directory
+
+
+@pytest.fixture(scope="session")
+def model_directory(tmp_path_factory):
+    """The backbone of `model`. It also has a layer that is neither the first nor the last."""
+    directory = tmp_path_factory.mktemp("model")
     toy.write_backbone(directory, hidden_size=16, intermediate_size=32, num_hidden_layers=3)
     return directory
 
 
 @pytest.fixture
-def model(backbone_directory):
-    return load_backbone(backbone_directory, "fp32")
+def model(model_directory):
+    return load_backbone(model_directory, "fp32")
 
 
 @pytest.fixture(scope="session")
 def session_data_directory(tmp_path_factory):
     directory = tmp_path_factory.mktemp("data")
     for seed, name in enumerate(ORDER):
-        write_domain(directory / name, seed)
+        write_domain(directory / name, seed, test_image_count=7)
     return directory
 
 
@@ -86,8 +104,10 @@ def data_directory(session_data_directory, tmp_path):
 
 
 @pytest.fixture
-def train_flags(backbone_directory, data_directory):
-    """Three domains, two epochs of three steps each."""
+def train_flags(request, backbone_directory, session_data_directory):
+    """Three domains, two epochs of three steps each. The data is the test's own copy, if it has one."""
+    has_copy = "data_directory" in request.fixturenames
+    data_directory = request.getfixturevalue("data_directory") if has_copy else session_data_directory
     return ["--data", str(data_directory), "--backbone", str(backbone_directory), *TRAIN_FLAGS.split()]
 
 
@@ -169,12 +189,12 @@ def run_evaluate(capsys):
 
 
 @pytest.fixture
-def build_second_domain_step(model, train_flags, data_directory):
+def build_second_domain_step(model, train_flags):
     """Return a method's step on domain b, whose student differs from its teacher, and a batch."""
 
     def build_second_domain_step(*extra_flags, memory=(), methods=baselines.METHODS):
         config = parse_flags([*train_flags, *extra_flags], methods)
-        samples = build_samples(read_split(data_directory / "b", "train"), model.processor, 0)
+        samples = build_samples(read_split(Path(config.data, "b"), "train"), model.processor, 0)
         model.add_head("a", list("vwxyz"))
         step = train.build_step(model, samples, config, dict(memory))
         train.run_teacher(step)

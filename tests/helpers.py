@@ -24,6 +24,7 @@ from support.flags import parse_config
 
 PROJECT_DIRECTORY = Path(__file__).parent.parent
 ORDER = ["a", "b", "c"]
+IMAGE_SIZES = [(24, 24), (48, 30), (20, 31)]
 ROUNDING_TOLERANCE = 1e-3  # of the size of the update
 CUDA_BF16_TOLERANCE = 2e-2
 ENV = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(PROJECT_DIRECTORY)}
@@ -47,19 +48,20 @@ def read_jsonl(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def write_domain(domain_directory, seed):
-    """Images of three shapes and questions of several lengths, so that padding differs from batch to batch."""
+def write_domain(domain_directory, seed, test_image_count=37):
+    """Images of three shapes and questions of several lengths, so that padding differs from batch to batch.
+
+    The stored runs of test_migration.py have the checksums of these files, so their content must never change.
+    """
     rng = np.random.default_rng(seed)
-    for split, size in (("train", 20), ("test", 37)):
+    for split, question_count, image_count in (("train", 20, 20), ("test", 37, test_image_count)):
+        for i in range(image_count):
+            write_image(domain_directory / split / f"{i}.png", IMAGE_SIZES[i % 3], seed=100 * seed + i)
         records = []
-        for i in range(size):
-            write_image(
-                domain_directory / split / f"{i}.png", [(24, 24), (48, 30), (20, 31)][i % 3], seed=100 * seed + i
-            )
+        for i in range(question_count):
             question = " ".join(rng.choice(["what", "shape", "colour", "is", "it", "red"], 2 + i % 5))
-            records.append(
-                {"image": f"{split}/{i}.png", "question": question, "answer": f"{domain_directory.name}{i % 5}"}
-            )
+            answer = f"{domain_directory.name}{i % 5}"
+            records.append({"image": f"{split}/{i % image_count}.png", "question": question, "answer": answer})
         write_jsonl(domain_directory / f"{split}.jsonl", records)
 
 

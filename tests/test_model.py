@@ -32,8 +32,8 @@ def build_batch(model, image_paths, questions=QUESTIONS):
 
 
 @pytest.fixture
-def stock_inputs(backbone_directory, image_paths, model):
-    return ViltProcessor.from_pretrained(backbone_directory)(
+def stock_inputs(model_directory, image_paths, model):
+    return ViltProcessor.from_pretrained(model_directory)(
         [Image.open(p) for p in image_paths], QUESTIONS, padding=True, return_tensors="pt"
     ).to(model.device)
 
@@ -101,8 +101,8 @@ def test_sample_does_not_depend_on_its_batch(model, image_paths):
     )
 
 
-def test_bf16_gives_close_float32_features(backbone_directory, model, image_paths, attention_mode):
-    features = load_backbone(backbone_directory, "bf16")(build_batch(model, image_paths))
+def test_bf16_gives_close_float32_features(model_directory, model, image_paths, attention_mode):
+    features = load_backbone(model_directory, "bf16")(build_batch(model, image_paths))
     expected = model(build_batch(model, image_paths))
     assert not torch.equal(features, expected)
     torch.testing.assert_close(features, expected, atol=0.03, rtol=0)
@@ -117,9 +117,9 @@ def test_tensors_are_created_on_model_device(model, image_paths):
     assert features.isfinite().all()
 
 
-def test_mlm_checkpoint_in_bin_file_loads(backbone_directory, model, tmp_path):
+def test_mlm_checkpoint_in_bin_file_loads(model_directory, model, tmp_path):
     """A masked language model in a .bin file, with the older spelling of the image size."""
-    directory = shutil.copytree(backbone_directory, tmp_path / "mlm")
+    directory = shutil.copytree(model_directory, tmp_path / "mlm")
     (directory / "model.safetensors").unlink()
     mlm = ViltForMaskedLM(model.vilt.config)
     torch.save(mlm.state_dict(), directory / "pytorch_model.bin")
@@ -130,9 +130,9 @@ def test_mlm_checkpoint_in_bin_file_loads(backbone_directory, model, tmp_path):
     assert loaded.processor.load_patches(write_image(tmp_path / "x.png")).shape == (4, 4, 8, 8, 3)
 
 
-def test_incomplete_backbone_is_refused(backbone_directory, tmp_path):
-    directory = shutil.copytree(backbone_directory, tmp_path / "broken")
-    state = load_file(backbone_directory / "model.safetensors")
+def test_incomplete_backbone_is_refused(model_directory, tmp_path):
+    directory = shutil.copytree(model_directory, tmp_path / "broken")
+    state = load_file(model_directory / "model.safetensors")
     del state["pooler.dense.weight"]
     save_file(state, directory / "model.safetensors")
     with pytest.raises(UserError, match="--backbone .* missing, such as pooler.dense.weight"):
@@ -143,9 +143,9 @@ def test_incomplete_backbone_is_refused(backbone_directory, tmp_path):
         load_backbone(directory)
 
 
-def test_safetensors_conversion_download_is_disabled(backbone_directory, monkeypatch):
+def test_safetensors_conversion_download_is_disabled(model_directory, monkeypatch):
     monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
-    load_backbone(backbone_directory)
+    load_backbone(model_directory)
     assert os.environ["DISABLE_SAFETENSORS_CONVERSION"] == "1"
 
 
@@ -160,8 +160,8 @@ def test_safetensors_conversion_download_is_disabled(backbone_directory, monkeyp
         ("resample", 0),
     ],
 )
-def test_unsupported_image_setting_is_refused_by_name(backbone_directory, tmp_path, name, value):
-    path = shutil.copytree(backbone_directory, tmp_path / "backbone") / "preprocessor_config.json"
+def test_unsupported_image_setting_is_refused_by_name(model_directory, tmp_path, name, value):
+    path = shutil.copytree(model_directory, tmp_path / "backbone") / "preprocessor_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {name: value}))
     with pytest.raises(UserError, match=f"--backbone .*: {name}: .* is not supported"):
         load_backbone(path.parent)

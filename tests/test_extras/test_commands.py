@@ -55,13 +55,13 @@ def test_toy_scenes_match_published_checksum():
 
 
 def test_demo_scd_forgets_less_than_sft(tmp_path, capsys, monkeypatch):
-    """Two of the five domains, to keep it short. The margins allow for rounding, which differs between CPUs."""
+    """One and a half domains, to keep it short. The margins allow for rounding, which differs between CPUs."""
     monkeypatch.setattr(toy, "DOMAINS", toy.DOMAINS[:2])
     flags = ["--out", str(tmp_path), "--seed", "7", "--workers", "0"]
     demo.main([*flags, "--methods", "sft", "--order", "toy-flat"])
     shutil.copytree(tmp_path / "sft", tmp_path / "scd")  # both methods learn the first domain alike
     torch.set_num_threads(2)
-    demo.main(flags)
+    demo.main([*flags, "--train-limit", "all,4000"])
     assert torch.get_num_threads() == 1
     output = capsys.readouterr().out
     assert output.count("after toy-meadow") == 2

@@ -47,8 +47,8 @@ def test_method_resumes_inside_epoch_exactly(
 
 
 @pytest.mark.parametrize("method", [name for name in METHOD_NAMES if name not in ("frozen", "lora")])
-def test_method_weight_changes_encoder(run_training, method):
-    flags = "--method", method, "--lr", 0.01, "--order", "a,b"
+def test_method_weight_changes_encoder(run_training, model_directory, method):
+    flags = "--method", method, "--lr", 0.01, "--order", "a,b", "--backbone", model_directory
     run_directory = run_training(*flags)
     last_line = read_jsonl(run_directory / "log.jsonl")[-1]
     assert all(value > 0 for key, value in last_line.items() if key != "domain") and len(last_line) > 5
@@ -174,7 +174,7 @@ def test_scd_plus_trains_only_projected_layers_words_and_new_head(run_training):
     changed_keys = {key for key, weight in before["model"].items() if not torch.equal(weight, after["model"][key])}
     projected_keys = {key for key, x in before["model"].items() if re.fullmatch(r"vilt\..*weight", key) and x.dim() > 1}
     projected_keys = {key for key in projected_keys if not key.endswith("embeddings.weight")}
-    assert len(before["memory"]) == 3 * 4 + 3  # four inputs a block, the last query's, the patches and the pooler's
+    assert len(before["memory"]) == 2 * 4 + 3  # four inputs a block, the last query's, the patches and the pooler's
     assert changed_keys == projected_keys | {"vilt.embeddings.text_embeddings.word_embeddings.weight"}
     for name, c in after["memory"].items():  # the same size for any number of domains
         assert c.dtype == torch.float32 and c.shape == before["memory"][name].shape
@@ -224,9 +224,9 @@ def test_lora_trains_only_new_head_and_its_own_factors(run_training):
     assert not changed_keys and all(key.startswith(("heads.2.", "offsets.2.")) for key in added_keys)
     weights = load_weights(run_directory)
     b_factors = [weights[key] for key in added_keys if key.endswith("weight.0")]
-    assert len(b_factors) == 3 * 6 + 1 and all(b.shape[1] == 2 and b.any() for b in b_factors)
+    assert len(b_factors) == 2 * 6 + 1 and all(b.shape[1] == 2 and b.any() for b in b_factors)
     assert weights["offsets.2.pooler/dense/weight.scale"] == 4
-    assert read_results_json(run_directory)["method_bytes"] == 2 * 4 * 2 * (3 * (4 * 32 + 2 * 48) + 32)
+    assert read_results_json(run_directory)["method_bytes"] == 2 * 4 * 2 * (2 * (4 * 32 + 2 * 48) + 32)
 
 
 def test_lora_adds_scaled_product_to_weight(build_second_domain_step, model):

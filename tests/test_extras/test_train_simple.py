@@ -102,12 +102,12 @@ def test_terms_and_matrix_match_train_py(run_simple, run_full, run_evaluate, lar
         torch.testing.assert_close(weights, expected_weights, atol=1e-3, rtol=0)
 
 
-def test_corrupted_feature_matches_train_py_at_any_top_k(common_flags, backbone_directory, data_directory, model):
+def test_corrupted_feature_matches_train_py_at_any_top_k(common_flags, model_directory, data_directory, model):
     split = read_split(data_directory / "a", "train")
     sample_indices = torch.arange(6)
     tokens = model.embed_batch(build_samples(split, model.processor).load_batch(sample_indices).to(model.device))
     _, attention = model.encode(tokens)
-    vilt, processor = load_stock_vilt(backbone_directory)
+    vilt, processor = load_stock_vilt(model_directory)
     batch = train_simple.load_batch(processor, split, sample_indices).to(model.device)
     for top_k in (0, 8, 1000):
         expected, _ = model.encode(corrupt_tokens(tokens, attention, top_k))

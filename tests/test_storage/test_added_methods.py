@@ -188,7 +188,7 @@ class Hooking(train.Step):
         layers = self.student.vilt.encoder.layer
         layers[0].intermediate.register_forward_hook(self.record_output)
         layers[1].intermediate.register_forward_hook(lambda _, inputs, output: self.drop_out(output))
-        layers[2].intermediate.dense.weight.register_hook(lambda gradient: gradient.roll(1))
+        layers[1].output.dense.weight.register_hook(lambda gradient: gradient.roll(1))
 
     def record_output(self, layer, inputs, output):
         self.activation = output

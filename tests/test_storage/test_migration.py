@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from helpers import (
+    ORDER,
     PROJECT_DIRECTORY,
     interrupt_after,
     parse_table,
@@ -31,8 +32,16 @@ FORMAT_1_FLAGS = ["--method", "ewc", "--weight", 100, "--backbone", "gone"]
 
 
 @pytest.fixture
-def format_1_run(tmp_path):
-    """An EWC run on conftest's domains, stopped inside b. Never regenerate the archive."""
+def data_directory(tmp_path):
+    """The domains that the stored runs were trained on. They have more test images than those of other tests."""
+    for seed, name in enumerate(ORDER):
+        write_domain(tmp_path / "data" / name, seed)
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def format_1_run(tmp_path, data_directory):
+    """An EWC run on a, b and c, stopped inside b. Never regenerate the archive."""
     with zipfile.ZipFile(PROJECT_DIRECTORY / "tests/format-1-run.zip") as archive:
         archive.extractall(tmp_path / "run")
     return tmp_path / "run"

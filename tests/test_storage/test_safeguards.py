@@ -225,10 +225,10 @@ def test_resume_verifies_only_changed_images(run_training, data_directory, monke
 
 
 def test_missing_data_is_reported_for_all_domains_before_backbone_loads(run_training, data_directory):
-    (data_directory / "a/test/36.png").unlink()
+    (data_directory / "a/test/6.png").unlink()
     with pytest.raises(UserError) as error:
         run_training("--order", "gqa,a,vizwiz", "--train-limit", "30,all,50", "--backbone", "nobody/nothing")
-    assert "files in gqa, a, vizwiz" in str(error.value) and "a/test/36.png" in str(error.value)
+    assert "files in gqa, a, vizwiz" in str(error.value) and "a/test/6.png" in str(error.value)
     assert f"python -m extras.download --order gqa,vizwiz --data {data_directory} --train-limit 30,50\n" in str(
         error.value
     )
@@ -255,9 +255,9 @@ def test_summary_counts_truncated_unknown_and_unanswerable_questions(run_trainin
 
 
 def test_summary_counts_used_questions_and_shared_images(run_training, capsys):
-    """The first 20 test images are copies of the training images."""
+    """Test question i has a copy of training image i % 7. Of those images, the subset omits 0 and 3."""
     run_training("--order", "a", "--train-limit", 12)
-    pattern = r"a train: 12 of 20 questions.*\na test: 37 of 37 questions.*, 12 whose image is in training"
+    pattern = r"a train: 12 of 20 questions.*\na test: 37 of 37 questions.*, 26 whose image is in training"
     assert re.search(pattern, capsys.readouterr().out)
 
 

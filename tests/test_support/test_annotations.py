@@ -3,6 +3,7 @@
 import ast
 import csv
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -74,10 +75,10 @@ def convert_split(directory, split, file_format):
         case "vqa":
             name = "train2014" if split == "train" else "val2014"
             (directory / name).mkdir()
-            for index, item in enumerate(records):
-                (directory / item["image"]).rename(directory / name / f"COCO_{name}_{index:012}.jpg")
+            for path in (directory / split).iterdir():
+                path.rename(directory / name / f"COCO_{name}_{int(path.stem):012}.jpg")
             questions = [
-                {"question_id": index, "image_id": index, "question": item["question"]}
+                {"question_id": index, "image_id": int(Path(item["image"]).stem), "question": item["question"]}
                 for index, item in enumerate(records)
             ]
             answers = [

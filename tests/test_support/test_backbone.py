@@ -13,8 +13,8 @@ from support.errors import UserError
 
 
 @pytest.fixture
-def own_backbone(backbone_directory, tmp_path):
-    return shutil.copytree(backbone_directory, tmp_path / "backbone")
+def own_backbone(model_directory, tmp_path):
+    return shutil.copytree(model_directory, tmp_path / "backbone")
 
 
 def add_weight(backbone_directory, prefix, name):

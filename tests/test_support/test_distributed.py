@@ -2,7 +2,9 @@
 
 import functools
 import os
+import runpy
 import signal
+import sys
 from unittest.mock import Mock
 
 import pytest
@@ -18,6 +20,7 @@ from helpers import (
     write_jsonl,
     write_official_datasets,
 )
+from torch.distributed.run import parse_args as parse_torchrun_arguments
 
 import evaluate
 import train
@@ -77,6 +80,12 @@ def test_every_method_matches_one_process(run_training, get_direct_run, train_fl
     assert_same_run(tmp_path / "distributed-joint", tmp_path / "joint", tolerance=ROUNDING_TOLERANCE)
 
 
+def run_baselines_module(flags):
+    sys.argv[1:] = flags
+    del sys.modules["extras.baselines"]  # or runpy warns that it is already imported
+    runpy.run_module("extras.baselines", run_name="__main__")
+
+
 def test_each_test_sample_counts_once_and_every_flag_is_stored(backbone_directory, data_directory, tmp_path):
     record = {"image": "train/0.png", "question": "what"}
     write_jsonl(data_directory / "a/train.jsonl", [record | {"answer": "right"}] * 8)
@@ -87,7 +96,9 @@ def test_each_test_sample_counts_once_and_every_flag_is_stored(backbone_director
     flags = [text for key, value in expected.items() for text in (f"--{key.replace('_', '-')}", value)]
     flags += ["--order", "a", "--method", "ewc", "--seed", 3, "--train-limit", 7, "--test-limit", 8]
     flags += ["--workers", 1, "--cache-gb", 1, "--compile", "off"]
-    run_torchrun(1, "-m", "extras.baselines", *flags, "--out", tmp_path / "1")
+    flags = list(map(str, flags))
+    assert parse_torchrun_arguments(["-m", "extras.baselines", *flags]).training_script_args == flags
+    run_on_ranks(1, run_baselines_module, [*flags, "--out", str(tmp_path / "1")])
     run_on_ranks(3, run_commands, [[*flags, "--out", tmp_path / "3"]])
     for results in (read_results_json(tmp_path / name) for name in "13"):
         assert results["accuracy"] == [[20]] and results["seed"] == 3
