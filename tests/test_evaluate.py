@@ -10,18 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import (
-    ENV,
-    parse_flags,
-    parse_table,
-    read_jsonl,
-    read_results_json,
-    read_split,
-    run_python,
-    write_image,
-    write_jsonl,
-)
+from helpers import parse_flags, parse_table, read_jsonl, read_results_json, read_split, write_image, write_jsonl
 from PIL import ExifTags, Image
+from processes import ENV, run_python
 
 import evaluate
 from data import build_samples

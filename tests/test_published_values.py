@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 import torch
-from helpers import ENV, PROJECT_DIRECTORY, load_published_case, run_python
+from helpers import PROJECT_DIRECTORY, load_published_case
+from processes import ENV, run_python
 
 import losses
 

@@ -6,12 +6,8 @@ import sys
 import zipfile
 
 import pytest
-from helpers import (
-    ENV,
-    PROJECT_DIRECTORY,
-    read_jsonl,
-    run_python,
-)
+from helpers import PROJECT_DIRECTORY, read_jsonl
+from processes import ENV, run_python
 
 
 def test_wheel_works_outside_checkout(train_flags, tmp_path):

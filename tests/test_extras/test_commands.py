@@ -16,7 +16,6 @@ import pytest
 import torch
 import transformers
 from helpers import (
-    ENV,
     PROJECT_DIRECTORY,
     assert_same_run,
     interrupt_after,
@@ -25,11 +24,11 @@ from helpers import (
     read_jsonl,
     read_results_json,
     read_split,
-    run_python,
     write_image,
     write_jsonl,
 )
 from PIL import Image
+from processes import ENV, run_python
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.optim.optimizer import register_optimizer_step_post_hook

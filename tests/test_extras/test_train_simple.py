@@ -14,10 +14,10 @@ from helpers import (
     read_all_files,
     read_jsonl,
     read_split,
-    run_on_ranks,
     write_image,
     write_jsonl,
 )
+from processes import run_on_ranks
 
 import losses
 import train

@@ -18,8 +18,8 @@ from helpers import (
     read_all_files,
     read_jsonl,
     read_results_json,
-    run_on_ranks,
 )
+from processes import run_on_ranks
 
 import train
 from support.errors import UserError

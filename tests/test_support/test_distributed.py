@@ -15,11 +15,10 @@ from helpers import (
     interrupt_after,
     parse_flags,
     read_results_json,
-    run_on_ranks,
-    run_torchrun,
     write_jsonl,
     write_official_datasets,
 )
+from processes import run_on_ranks, run_torchrun
 from torch.distributed.run import parse_args as parse_torchrun_arguments
 
 import evaluate
