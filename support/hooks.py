@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
-HOOK_KINDS = ("_forward", "_forward_pre", "_backward", "_backward_pre", "_post_accumulate_grad")
+HOOK_ATTRIBUTES = ["_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"]
+HOOK_ATTRIBUTES += ["_post_accumulate_grad_hooks"]  # only parameters have these
 
 
 def find_hook_ids(owners: Iterable[object]) -> set[int]:
-    return {hook_id for owner in owners for kind in HOOK_KINDS for hook_id in getattr(owner, f"{kind}_hooks", ()) or ()}
+    return {hook_id for owner in owners for name in HOOK_ATTRIBUTES for hook_id in getattr(owner, name, ()) or ()}
