@@ -96,6 +96,7 @@ def test_each_test_sample_counts_once_and_every_flag_is_stored(backbone_director
     flags += ["--order", "a", "--method", "ewc", "--seed", 3, "--train-limit", 7, "--test-limit", 8]
     flags += ["--workers", 1, "--cache-gb", 1, "--compile", "off"]
     flags = list(map(str, flags))
+    # Under Python 3.12, torchrun refuses a script's flag that abbreviates several of its own, such as --log.
     assert parse_torchrun_arguments(["-m", "extras.baselines", *flags]).training_script_args == flags
     run_on_ranks(1, run_baselines_module, [*flags, "--out", str(tmp_path / "1")])
     run_on_ranks(3, run_commands, [[*flags, "--out", tmp_path / "3"]])
