@@ -14,6 +14,8 @@ from unittest.mock import MagicMock, Mock
 import pytest
 from helpers import parse_flags, read_all_files, read_split, write_official_datasets
 
+pytest.importorskip("remotezip")  # importing the command without it would exit, and end the whole test session
+
 from extras.download import __main__ as download
 from extras.download import transport
 from extras.download.archives import DATASETS
