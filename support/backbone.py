@@ -2,6 +2,7 @@
 
 __lazy_modules__ = ["transformers", "transformers.initialization"]  # they take seconds, which --help must not wait for
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -49,7 +50,7 @@ def load_pretrained(model_class: Any, name_or_path: str | Path) -> Any:
     own_modules = {model.base_model_prefix, *dict(model.named_children())}
     if dropped_keys := sorted(key for key in loading_info["unexpected_keys"] if key.split(".")[0] in own_modules):
         raise ValueError(f"{len(dropped_keys)} weights would be dropped, such as {dropped_keys[0]}: {MERGE_REMEDY}")
-    return model
+    return copy.deepcopy(model)  # its weights are mapped from the file, at an alignment that can change the rounding
 
 
 def load_processor(name_or_path: str | Path) -> Processor:

@@ -41,6 +41,15 @@ def test_task_head_and_old_buffer_are_dropped(own_backbone, model, name):
     torch.testing.assert_close(load_backbone(own_backbone).state_dict(), model.state_dict())
 
 
+def test_weights_are_aligned_and_independent_of_their_file(own_backbone, model):
+    """Otherwise a first domain could round differently from its resumption, whose weights are allocated."""
+    loaded_model = load_backbone(own_backbone)
+    assert {parameter.data_ptr() % 64 for parameter in loaded_model.parameters()} == {0}
+    path = own_backbone / "model.safetensors"
+    path.write_bytes(bytes(path.stat().st_size))
+    torch.testing.assert_close(loaded_model.state_dict(), model.state_dict())
+
+
 @pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
 def test_adapter_file_is_refused(own_backbone, name):
     (own_backbone / name).write_text("{}")
