@@ -21,7 +21,7 @@ class Offset(nn.ParameterList):
         self.scale = nn.Buffer(factors[0].new_tensor(scale))
 
     def compute_value(self) -> Tensor:
-        return self.scale * functools.reduce(torch.matmul, self)
+        return self.scale.clone() * functools.reduce(torch.matmul, self)  # DDP overwrites buffers before backward()
 
 
 class Offsets(nn.ModuleDict):

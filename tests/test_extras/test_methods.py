@@ -238,6 +238,16 @@ def test_lora_adds_scaled_product_to_weight(build_second_domain_step, model):
     assert model.vilt.pooler.dense.weight is weight and (b @ a).any()
 
 
+def test_offset_backpropagates_after_ddp_has_written_buffers(build_second_domain_step, model):
+    """DDP's forward copies rank 0's buffers in place, after the offsets have been applied."""
+    step, batch = build_second_domain_step("--method", "lora")
+    with model.apply_offsets(1):
+        for buffer in step.buffers():
+            buffer.copy_(buffer.clone())
+        step(batch)["ce"].backward()
+    assert all(factor.grad.any() for factor in model.offsets[1]["pooler/dense/weight"])
+
+
 @pytest.mark.parametrize("fraction, expected_count", [(0.01, 4), (0.5, 10)])
 def test_replay_stores_share_of_each_domain_and_trains_all_heads(run_training, monkeypatch, fraction, expected_count):
     monkeypatch.setattr("extras.methods.replay.MIN_STORED_COUNT", 4)
