@@ -2,6 +2,7 @@
 
 import gc
 import re
+import sys
 import weakref
 from dataclasses import dataclass
 from unittest.mock import Mock
@@ -235,6 +236,9 @@ def test_progress_lines_without_terminal(run_training, capsys, monkeypatch):
     assert len(re.findall(pattern, capsys.readouterr().err)) == 6
 
 
+needs_argparse_errors = pytest.mark.skipif(sys.version_info < (3, 13), reason="argparse may ignore exit_on_error")
+
+
 @pytest.mark.parametrize(
     "flags, message",
     [
@@ -255,7 +259,7 @@ def test_progress_lines_without_terminal(run_training, capsys, monkeypatch):
         ("--epochs 0", "--epochs must be above 0"),
         ("--lr nan", "--lr"),
         ("--top-k -1", "--top-k must be 0 or more"),
-        ("--nonsense", "unrecognized arguments"),
+        pytest.param("--nonsense", "unrecognized arguments", marks=needs_argparse_errors),
         ("--backbone nobody/nothing", "--backbone nobody/nothing"),
     ],
 )

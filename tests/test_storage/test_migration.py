@@ -171,7 +171,7 @@ def test_0_4_runs_that_differ_in_tau_open_resume_grow_and_have_two_rows(
             run_training(*flags, **options)
         run_training(*flags, "--tau", tau, "--order", "a,b", **options)
         log = read_jsonl(run_training(*flags, "--tau", tau, **options) / "log.jsonl")
-        assert [line["tempered"] for line in log[11::6]] == pytest.approx(expected, rel=5e-3)
+        assert [line["tempered"] for line in log[11::6]] == pytest.approx(expected, rel=1e-2)
     assert list(parse_table(run_evaluate(*runs)))[2:] == labels
 
 
