@@ -41,7 +41,7 @@ def data_directory(tmp_path):
 
 @pytest.fixture
 def format_1_run(tmp_path, data_directory):
-    """An EWC run on a, b and c, stopped inside b. Never regenerate the archive."""
+    """An EWC run, stopped inside b. Requesting `data_directory` makes `train_flags` name its domains."""
     with zipfile.ZipFile(PROJECT_DIRECTORY / "tests/format-1-run.zip") as archive:
         archive.extractall(tmp_path / "run")
     return tmp_path / "run"
@@ -163,6 +163,7 @@ def test_0_4_runs_that_differ_in_tau_open_resume_grow_and_have_two_rows(
     labels = ["tempered --tau 1.0", "tempered --tau 8.0"]
     assert build_run_labels(list(map(read_results, runs)), "ab") == labels
     flags = ["--method", "tempered", "--lr", 0.01, "--lambda-l", 5, "--backbone", "backbone"]
+    tolerance = 5e-3 if torch.__version__ >= "2.16" else 1e-2  # under torch 2.11, one value is 0.8% off
     for tau, expected in ((1, [0.001698, 0.005957]), (8, [0.001735, 0.005848])):
         options = {"out": f"tau{tau}", "methods": [Tempered]}
         run_directory = tmp_path / f"tau{tau}"
@@ -171,7 +172,7 @@ def test_0_4_runs_that_differ_in_tau_open_resume_grow_and_have_two_rows(
             run_training(*flags, **options)
         run_training(*flags, "--tau", tau, "--order", "a,b", **options)
         log = read_jsonl(run_training(*flags, "--tau", tau, **options) / "log.jsonl")
-        assert [line["tempered"] for line in log[11::6]] == pytest.approx(expected, rel=1e-2)
+        assert [line["tempered"] for line in log[11::6]] == pytest.approx(expected, rel=tolerance)
     assert list(parse_table(run_evaluate(*runs)))[2:] == labels
 
 
