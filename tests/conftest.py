@@ -12,7 +12,6 @@ from pathlib import Path
 import filelock
 import pytest
 import torch
-import transformers
 from helpers import ORDER, parse_flags, read_split, write_domain, write_jsonl
 
 import evaluate
@@ -38,13 +37,6 @@ torch.set_num_threads(1)
 if not torch.cuda.is_available():  # torch's function also formats a stack trace for each absent kind of accelerator
     torch.manual_seed = torch.default_generator.manual_seed
 torch.backends.cudnn.allow_tf32 = False  # for stock ViLT's convolution, which float32 results are compared with
-
-
-@pytest.fixture(scope="session", autouse=True)
-def import_model_classes():
-    """So that the first test freezes their modules too."""
-    for name in ("ViltModel", "ViltProcessor", "ViltImageProcessorPil", "AutoTokenizer"):
-        getattr(transformers, name)
 
 
 @pytest.fixture(autouse=True)

@@ -17,10 +17,10 @@ VILT_MODULES = [f"transformers.models.vilt.{name}_vilt" for name in ("modeling",
 PRELOADED_MODULES = ["pytest", "train", "torch._dynamo", "transformers.models.auto.tokenization_auto", *VILT_MODULES]
 
 
-def run_python(*args, check=True, cwd=PROJECT_DIRECTORY, env=ENV):
+def run_python(*args, cwd=PROJECT_DIRECTORY, env=ENV):
     command = [sys.executable, *map(str, args)]
     process = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=280)
-    assert not check or process.returncode == 0, process.stderr
+    assert process.returncode == 0, process.stderr
     return process
 
 
@@ -64,8 +64,8 @@ def run_on_ranks(process_count, function, *args, exit_code=0):
     return stdout, stderr
 
 
-def run_torchrun(process_count, *args, env=ENV, **options):
+def run_torchrun(process_count, *args, **options):
     """Start `process_count` processes on this machine's kind of device, or skip the test."""
     require_devices(process_count)
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    return run_python(*launcher, "--nproc-per-node", process_count, *args, env=env, **options)
+    return run_python(*launcher, "--nproc-per-node", process_count, *args, **options)

@@ -142,10 +142,8 @@ def test_abort_at_every_write_loses_nothing(
 
 
 def train_until_killed(flags):
-    update = train.Step.update
-    remaining_steps = iter(range(10, -1, -1))
-    train.Step.update = lambda *args: update(*args) if next(remaining_steps) else os.kill(os.getpid(), signal.SIGKILL)
-    train.main(argv=flags)
+    with interrupt_after(10, signal.SIGKILL):
+        train.main(argv=flags)
 
 
 def test_resume_after_sigkill_matches_uninterrupted_run(run_training, get_direct_run, train_flags, tmp_path):
